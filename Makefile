@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*)
 
-.PHONY: demo test lint bench gpu-check clean
+.PHONY: demo test lint bench paper gpu-check clean
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/python examples/digits.py
@@ -19,6 +19,9 @@ lint: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed-dev
 	$(BIN)/pytest benchmarks -q $(ARGS)
+
+paper: $(VENV)/.installed-paper
+	$(BIN)/python -m benchmarks.paper $(ARGS)
 
 # Offline: it uses the packages that $(PYTHON) already has.
 gpu-check:
