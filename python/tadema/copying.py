@@ -1,6 +1,7 @@
 """Copies between a model, its average, a backup and a checkpoint."""
 
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -8,18 +9,47 @@ from torch import Tensor, nn
 
 from tadema_kernels.checks import check_match
 from tadema_kernels.dtensor import ShardingMismatchError, is_dtensor, local, sharding
+from tadema_kernels.lists import Lists
 from tadema_kernels.plan import Plan
 from tadema_kernels.rate import COPY, Rate
 
 
-@torch.inference_mode(False)
+_PLAIN = frozenset({Tensor, nn.Parameter})
+
+
+def allocate_all(
+    tensors: Sequence[Tensor],
+    dtypes: Sequence[torch.dtype | None] | None = None,
+    device: torch.device | str | None = None,
+) -> list[Tensor]:
+    """Tensors with the same layout and sharding, which keeps the pairs on the kernels' path."""
+    if torch.is_inference_mode_enabled():  # they would have no version counter
+        with torch.inference_mode(False):
+            return allocate_all(tensors, dtypes, device)
+    if not _PLAIN.issuperset(map(type, tensors)):
+        tensors = [
+            t if type(t) in _PLAIN or is_dtensor(t) else t.as_subclass(Tensor) for t in tensors
+        ]
+    if dtypes is None and device is None:  # keywords cost a third more
+        return list(map(torch.empty_like, tensors))
+    pairs = zip(tensors, dtypes or repeat(None), strict=False)
+    return [torch.empty_like(tensor, dtype=dtype, device=device) for tensor, dtype in pairs]
+
+
 def allocate_like(
     tensor: Tensor, dtype: torch.dtype | None = None, device: torch.device | str | None = None
 ) -> Tensor:
-    """A tensor with the same layout and sharding, which keeps the pair on the kernels' path."""
-    if type(tensor) not in (Tensor, nn.Parameter) and not is_dtensor(tensor):
-        tensor = tensor.as_subclass(Tensor)
-    return torch.empty_like(tensor, dtype=dtype, device=device)
+    return allocate_all([tensor], [dtype], device)[0]
+
+
+def _copying_plan(backend: str | None) -> Plan:
+    # A named kernel would refuse the copies between devices that loading and backups need.
+    return Plan("reference" if backend == "reference" else None, copying=True)
+
+
+def unusual(tensors: tuple[Tensor, ...], backend: str | None) -> Sequence[int]:
+    """The places of those that are not ordinary and flat, which is far quicker than checking each."""
+    return _copying_plan(backend).read(Lists.of_pairs(tensors, tensors)).leftovers
 
 
 def fits(shadow: Tensor, live: Tensor, dtype: torch.dtype, device: torch.device) -> bool:
@@ -53,8 +83,7 @@ class Copier:
     """Copies lists of tensors, all or nothing, in one launch a device."""
 
     def __init__(self, backend: str | None, into: str, out_of: str = "the average") -> None:
-        # A named kernel would refuse the copies between devices that loading and backups need.
-        self._plan = Plan("reference" if backend == "reference" else None, copying=True)
+        self._plan = _copying_plan(backend)
         self._owners = (out_of, into)
 
     def prepare(

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from tadema_kernels.dtensor import is_dtensor
 
-from .copying import Copier, allocate_like, whole
+from .copying import Copier, allocate_all, allocate_like, whole
 from .inventory import plain_name
 from .shadows import Binding, Device
 
@@ -30,11 +30,13 @@ def copy_state(
     place = None if device is None else torch.device(device)
 
     def allocate(tensor: Tensor) -> Tensor:
-        if full and is_dtensor(tensor):
+        if is_dtensor(tensor):
             return torch.empty(tensor.shape, dtype=tensor.dtype, device=place or tensor.device)
         return allocate_like(tensor, device=place)
 
-    averages = list(map(allocate, binding.live))
+    averages = (
+        list(map(allocate, binding.live)) if full else allocate_all(binding.live, None, place)
+    )
     Copier(backend, "the export")(averages, binding.shadows, binding.names)
     copies: dict[int, Any] = dict(zip(map(id, binding.live), averages, strict=True))
     for value in state.values():

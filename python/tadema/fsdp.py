@@ -1,6 +1,7 @@
 """Where FSDP2 keeps its sharded parameters, and the sharding schemes that cannot be averaged."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -49,19 +50,24 @@ _FSDP1 = (
 )
 
 
-def refuse_flattened(module: nn.Module, name: str) -> None:
-    if (
-        vars(module).get("_fsdp_use_orig_params") is False
-        or "_fsdp_wrapped_module" in module._modules
-    ):
-        raise TypeError(f"{name or 'the model'} {_FSDP1}")
+def refuse_flattened(modules: Sequence[nn.Module], prefixes: Sequence[str]) -> None:
+    if "torch.distributed.fsdp" not in sys.modules:
+        return
+    for module, prefix in zip(modules, prefixes, strict=True):
+        if (
+            vars(module).get("_fsdp_use_orig_params") is False
+            or "_fsdp_wrapped_module" in module._modules
+        ):
+            raise TypeError(f"{prefix[:-1] or 'the model'} {_FSDP1}")
 
 
-def refuse_partitioned(tensor: Tensor, name: str) -> None:
-    if hasattr(tensor, "_fsdp_flattened"):
-        raise TypeError(f"{name} {_FSDP1}")
-    if hasattr(tensor, "ds_id"):
-        raise TypeError(
-            f"{name} is partitioned by DeepSpeed ZeRO-3, which leaves it empty between its uses; "
-            "use ZeRO-2, FSDP2, or tadema.compat.diffusers.EMAModel, which gathers it"
-        )
+def refuse_partitioned(tensors: Sequence[Tensor], names: Sequence[str]) -> None:
+    for tensor, name in zip(tensors, names, strict=True):
+        if hasattr(tensor, "_fsdp_flattened"):
+            raise TypeError(f"{name!r} in the model {_FSDP1}")
+        if hasattr(tensor, "ds_id"):
+            raise TypeError(
+                f"{name!r} in the model is partitioned by DeepSpeed ZeRO-3, which leaves it empty "
+                "between its uses; use ZeRO-2, FSDP2, or tadema.compat.diffusers.EMAModel, which "
+                "gathers it"
+            )

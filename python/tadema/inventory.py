@@ -4,8 +4,8 @@ import copy
 import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import compress, repeat
-from operator import getitem, is_, is_not
+from itertools import compress, count, repeat
+from operator import is_, is_not, itemgetter
 from typing import Any
 
 import torch
@@ -16,10 +16,11 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 
 from . import fsdp
-from .watch import SlotWatch, StructureWatch
+from .watch import Slot, SlotWatch, StructureWatch
 
 Model = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]
-Slot = tuple[Any, str]  # one of a module's dicts, and a key in it
+Found = tuple[str, Slot, bool, bool]  # a name, its slot, and `is_buffer` and `is_exact`
+_WRAPPER_KEYS = frozenset({"module", "_orig_mod", "_checkpoint_wrapped_module"})
 
 
 @dataclass(slots=True)
@@ -35,11 +36,25 @@ class Entry:
 def _leads_to_wrapped(module: nn.Module | None, key: str) -> bool:
     if key == "module":
         return isinstance(module, DistributedDataParallel | nn.DataParallel)
-    return key in ("_orig_mod", "_checkpoint_wrapped_module")
+    return key in _WRAPPER_KEYS
+
+
+def _list_modules(
+    module: nn.Module, prefix: str, modules: list[nn.Module], prefixes: list[str]
+) -> None:
+    """Appends a module and its descendants, once for each way to them."""
+    modules.append(module)
+    prefixes.append(prefix)
+    for key, child in module._modules.items():
+        if child is not None:
+            unnamed = key in _WRAPPER_KEYS and _leads_to_wrapped(module, key)
+            _list_modules(child, prefix if unnamed else f"{prefix}{key}.", modules, prefixes)
 
 
 def plain_name(model: nn.Module, name: str) -> str:
     """A key of `model.state_dict()` as it would be without DDP, compile and checkpoint wrappers."""
+    if "mod" not in name:  # as every wrapper's key has
+        return name
     module: nn.Module | None = model
     kept = []
     for key in name.split("."):
@@ -76,6 +91,10 @@ def _by_name(tensors: Any) -> dict[str, Tensor]:
     return named
 
 
+def _distinct(tensors: list[Tensor]) -> tuple[Tensor, ...]:
+    return tuple(dict(zip(map(id, tensors), tensors, strict=True)).values())
+
+
 class Inventory:
     """The parameters and persistent buffers of a module, or the tensors of an iterable.
 
@@ -85,21 +104,22 @@ class Inventory:
 
     def __init__(self, model: Model, all_buffers: bool = False) -> None:
         self.model = model if isinstance(model, nn.Module) else _by_name(model)
-        self.entries: list[Entry] = []
         self._all_buffers = all_buffers
-        self._structure, self._occupants = StructureWatch(), SlotWatch()
-        self._entry_of_slot: list[int] = []
-        found: dict[int, tuple[int, Tensor]] = {}
         self._sharders: dict[int, Any] = {}
         if isinstance(self.model, nn.Module):
-            self._walk(self.model, "", found, fsdp.managed_slots())
+            found = self._walk(self.model)
         else:
+            self._structure = StructureWatch([], [])
             managed = fsdp.managed_tensors()
-            for name, tensor in self.model.items():
-                slot = self._slot(self.model, name, managed.get(id(tensor)))
-                self._add(name, slot, False, False, found)
-        self.tensors = tuple(tensor for _, tensor in found.values())
-        self.index = {name: i for i, entry in enumerate(self.entries) for name in entry.names}
+            found = [
+                (name, self._slot(self.model, name, managed.get(id(tensor))), False, False)
+                for name, tensor in self.model.items()
+            ]
+        self._occupants = SlotWatch(list(map(itemgetter(1), found)))
+        self.tensors = _distinct(self._occupants.values)
+        self.entries: list[Entry] = []
+        self._entry_of_slot = self._make_entries(found)
+        self.index = dict(zip(map(itemgetter(0), found), self._entry_of_slot, strict=True))
 
     def _slot(self, owner: Any, key: str, managed: tuple[Any, Any] | None) -> Slot:
         if managed is None:
@@ -108,42 +128,48 @@ class Inventory:
         self._sharders[id(sharder)] = weakref.proxy(sharder)
         return vars(record), "sharded_param"
 
-    def _add(
-        self, name: str, slot: Slot, buffer: bool, exact: bool, found: dict[int, tuple[int, Tensor]]
-    ) -> None:
-        tensor = slot[0][slot[1]]
-        i, _ = found.setdefault(id(tensor), (len(found), tensor))
-        if i == len(self.entries):
-            self.entries.append(Entry([], [], buffer, exact))
-        entry = self.entries[i]
-        entry.names.append(name)
-        entry.slots.append(slot)
-        entry.is_buffer &= buffer
-        self._occupants.add(*slot, tensor)
-        self._entry_of_slot.append(i)
-
-    def _walk(
-        self,
-        module: nn.Module,
-        prefix: str,
-        found: dict[int, tuple[int, Tensor]],
-        managed: dict[tuple[int, str], tuple[Any, Any]],
-    ) -> None:
-        fsdp.refuse_flattened(module, prefix[:-1])
-        exact = _exact_buffers(module) if len(module._buffers) else []
-        for owner, buffer in ((module._parameters, False), (module._buffers, True)):
-            self._structure.add_tensors(owner)
-            for key, tensor in owner.items():
-                if buffer and key in module._non_persistent_buffers_set and not self._all_buffers:
+    def _walk(self, model: nn.Module) -> list[Found]:
+        modules: list[nn.Module] = []
+        prefixes: list[str] = []
+        _list_modules(model, "", modules, prefixes)
+        fsdp.refuse_flattened(modules, prefixes)
+        managed = fsdp.managed_slots()
+        found: list[Found] = []
+        vacant: list[Slot] = []
+        for module, prefix in zip(modules, prefixes, strict=True):
+            parameters, buffers = module._parameters, module._buffers
+            for key, parameter in parameters.items() if parameters else ():
+                slot: Slot = parameters, key
+                if parameter is None:
+                    vacant.append(slot)
                     continue
-                if tensor is not None:
-                    slot = self._slot(owner, key, managed.get((id(module), key)))
-                    self._add(prefix + key, slot, buffer, key in exact, found)
-        self._structure.add_modules(module._modules)
-        for key, child in module._modules.items():
-            if child is not None:
-                step = "" if _leads_to_wrapped(module, key) else f"{key}."
-                self._walk(child, prefix + step, found, managed)
+                if managed:
+                    slot = self._slot(*slot, managed.get((id(module), key)))
+                found.append((prefix + key, slot, False, False))
+            if buffers:
+                exact = _exact_buffers(module)
+                unsaved = () if self._all_buffers else module._non_persistent_buffers_set
+                for key, buffer in buffers.items():
+                    if buffer is None:
+                        vacant.append((buffers, key))
+                    elif key not in unsaved:
+                        found.append((prefix + key, (buffers, key), True, key in exact))
+        self._structure = StructureWatch(modules, vacant)
+        return found
+
+    def _make_entries(self, found: list[Found]) -> list[int]:
+        """Returns the place of each slot's entry."""
+        place = dict(zip(map(id, self.tensors), count()))
+        places = list(map(place.__getitem__, map(id, self._occupants.values)))
+        entries = self.entries
+        for i, (name, slot, is_buffer, is_exact) in zip(places, found, strict=True):
+            if i == len(entries):
+                entries.append(Entry([name], [slot], is_buffer, is_exact))
+            else:
+                entries[i].names.append(name)
+                entries[i].slots.append(slot)
+                entries[i].is_buffer &= is_buffer
+        return places
 
     def current(self) -> "Inventory":
         """This inventory if it is still true, or else one that is."""
@@ -157,8 +183,8 @@ class Inventory:
     def _with_new_occupants(self) -> "Inventory":
         """Spares the walk for a model that rebinds a buffer in every forward pass."""
         watch = copy.copy(self._occupants)
-        watch.values = list(map(getitem, watch.owners, watch.keys))
-        tensors = tuple(dict(zip(map(id, watch.values), watch.values, strict=True)).values())
+        watch.values = watch.present()
+        tensors = _distinct(watch.values)
         if not (
             len(tensors) == len(self.tensors)
             and all(map(is_, watch.values, map(tensors.__getitem__, self._entry_of_slot)))

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Collection, Iterable
 from fnmatch import fnmatchcase
 
-from torch import Tensor
-
 from tadema_kernels.checks import is_strided
 
 from .inventory import Entry, Inventory
@@ -47,12 +45,16 @@ class Selection:
             return any(_matches(name, pattern) for pattern in self._patterns)
         return self._predicate is None or bool(self._predicate(name))
 
-    def admits(self, entry: Entry, tensor: Tensor) -> bool:
-        """Whether the filters other than `trainable_only` let the tensor through."""
+    def admitted(self, inventory: Inventory, places: Iterable[int]) -> list[int]:
+        """Those of the entries that the filters other than `trainable_only` let through."""
+        entries, tensors, buffers = inventory.entries, inventory.tensors, self.buffers != "ignore"
         # A sparse buffer is structure, such as a graph, and stays as it is in the live model.
-        if entry.is_buffer and (self.buffers == "ignore" or not is_strided(tensor)):
-            return False
-        return any(map(self._includes, entry.names))
+        dense = [
+            i for i in places if not entries[i].is_buffer or (buffers and is_strided(tensors[i]))
+        ]
+        if self._patterns is None and self._predicate is None:
+            return dense
+        return [i for i in dense if any(map(self._includes, entries[i].names))]
 
     def may_wait(self, entry: Entry) -> bool:
         """Whether the tensor is tracked only from the time it first requires a gradient."""
@@ -70,15 +72,15 @@ class Selection:
                 raise ValueError(
                     f"include pattern {pattern!r} matches none of {listed(inventory.index)}"
                 )
-        chosen: list[int] = []
-        waiting: list[int] = []
-        for i, (entry, tensor) in enumerate(zip(inventory.entries, inventory.tensors, strict=True)):
-            if self.admits(entry, tensor):
-                (waiting if self.may_wait(entry) and not tensor.requires_grad else chosen).append(i)
-        if self.trainable_only and all(inventory.entries[i].is_buffer for i in chosen):
-            raise ValueError(
-                "trainable_only leaves no parameter: none selected requires a gradient"
-            )
+        entries, tensors = inventory.entries, inventory.tensors
+        chosen, waiting = self.admitted(inventory, range(len(entries))), []
+        if self.trainable_only:
+            waiting = [i for i in chosen if not (entries[i].is_buffer or tensors[i].requires_grad)]
+            chosen = sorted(set(chosen).difference(waiting))
+            if all(entries[i].is_buffer for i in chosen):
+                raise ValueError(
+                    "trainable_only leaves no parameter: none selected requires a gradient"
+                )
         if not chosen:
             raise ValueError(f"include and buffers leave none of {listed(inventory.index)}")
         return chosen, waiting

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
+from itertools import repeat
 from operator import attrgetter
 
 import torch
@@ -15,12 +17,12 @@ from tadema_kernels.plan import Plan, Work
 from tadema_kernels.rate import Rate
 
 from . import fsdp
-from .copying import Copier, allocate_like, fits
+from .copying import Copier, allocate_all, allocate_like, fits, unusual
 from .inventory import Entry, Inventory
 from .selection import Selection, require_same_names
 
 Device = torch.device | str | int | None
-_dtype, _requires_grad = attrgetter("dtype"), attrgetter("requires_grad")
+_dtype, _requires_grad, _is_buffer = map(attrgetter, ("dtype", "requires_grad", "is_buffer"))
 _DOUBLES = (torch.float64, torch.complex128)
 
 
@@ -32,6 +34,28 @@ def _checked_device(device: Device) -> torch.device | None:
     if probe is not None and probe.is_meta:
         raise ValueError("on the meta device the average would be lost")
     return None if probe is None else probe.device
+
+
+@cache
+def _shadow_dtype(
+    chosen: torch.dtype | None, is_buffer: bool, live: torch.dtype, old: torch.dtype
+) -> torch.dtype:
+    """`old` is the dtype of the present shadow, whose kind and precision stay, or else `live`."""
+    if not (old.is_floating_point or old.is_complex):
+        return old
+    real = chosen
+    # Buffers are small, and a constant one has to come back exactly.
+    if real is None or is_buffer:
+        double = live in _DOUBLES or old in _DOUBLES or real == torch.float64
+        real = torch.float64 if double else torch.float32
+    if old.is_complex:
+        return torch.complex128 if real == torch.float64 else torch.complex64
+    return real
+
+
+def _refuse_capture(name: str) -> None:
+    if is_capturing():  # each replay would fill the shadow anew
+        raise RuntimeError(f"{name!r} changed since the last update before capture")
 
 
 def check_saved(
@@ -158,9 +182,9 @@ class Shadows:
         index = inventory.index
         picked = dict.fromkeys(index[name] for name in self.by_name if name in index)
         waiting, extra = [], []
-        for i, (entry, tensor) in enumerate(zip(inventory.entries, inventory.tensors, strict=True)):
-            if i in picked or not self.selection.admits(entry, tensor):
-                continue
+        others = (i for i in range(len(inventory.entries)) if i not in picked)
+        for i in self.selection.admitted(inventory, others):
+            entry, tensor = inventory.entries[i], inventory.tensors[i]
             if not self.selection.may_wait(entry):
                 extra.append(entry.names[0])
             elif tensor.requires_grad or any(name in adopt for name in entry.names):
@@ -173,60 +197,64 @@ class Shadows:
     def of(self, entry: Entry) -> Tensor | None:
         return next((self.by_name[name] for name in entry.names if name in self.by_name), None)
 
-    def _format(
-        self, entry: Entry, live: Tensor, old: Tensor | None
-    ) -> tuple[torch.dtype, torch.device]:
-        device = self._device or live.device
-        kind = live if old is None else old
-        if not (kind.is_floating_point() or kind.is_complex()):
-            return kind.dtype, device
-        real = self._dtype
-        # Buffers are small, and a constant one has to come back exactly.
-        if real is None or entry.is_buffer:
-            double = live.dtype in _DOUBLES or kind.dtype in _DOUBLES or real == torch.float64
-            real = torch.float64 if double else torch.float32
-        if kind.is_complex():
-            return torch.complex128 if real == torch.float64 else torch.complex64, device
-        return real, device
+    def _format(self, entry: Entry, live: Tensor, old: Tensor) -> tuple[torch.dtype, torch.device]:
+        dtype = _shadow_dtype(self._dtype, entry.is_buffer, live.dtype, old.dtype)
+        return dtype, self._device or live.device
 
-    def _rebind(self, inventory: Inventory, picked: list[int], waiting: list[int]) -> Binding:
-        entries = [inventory.entries[i] for i in picked]
-        live = tuple(inventory.tensors[i] for i in picked)
-        names = [entry.names[0] for entry in entries]
-        for entry, tensor, name in zip(entries, live, names, strict=True):
-            fsdp.refuse_partitioned(tensor, f"{name!r} in the model")
-            check_tensor(tensor, f"{name!r} in the model")
-            old = self.of(entry)
-            if old is not None and old.shape != tensor.shape and not self.selection.copies(entry):
-                remedy = '; with buffers="copy" a buffer may be resized' * entry.is_buffer
+    def _survivors(self, entries: list[Entry], live: Tensors) -> dict[int, Tensor]:
+        """By place, the present shadows that are still of use. Raises for a changed shape."""
+        survivors = {}
+        for i, old in enumerate(map(self.of, entries) if self.by_name else ()):
+            if old is not None and old.shape == live[i].shape:
+                survivors[i] = old
+            elif old is not None and not self.selection.copies(entries[i]):
+                name = entries[i].names[0]
+                remedy = '; with buffers="copy" a buffer may be resized' * entries[i].is_buffer
                 raise ValueError(
                     f"{name!r} in the average has shape {tuple(old.shape)}, "
-                    f"but {name!r} in the model has {tuple(tensor.shape)}{remedy}"
+                    f"but {name!r} in the model has {tuple(live[i].shape)}{remedy}"
                 )
+        return survivors
+
+    def _refit(self, shadows: dict[int, Tensor], entries: list[Entry], live: Tensors) -> None:
+        """Lays out anew those that no longer fit, one at a time, so that the old ones are freed."""
+        taken = set()
+        for i, old in shadows.items():
+            entry, form = entries[i], self._format(entries[i], live[i], old)
+            # A shadow already taken belonged to tensors that are no longer tied.
+            if id(old) in taken or not fits(old, live[i], *form):
+                _refuse_capture(entry.names[0])
+                shadows[i] = allocate_like(live[i], *form)
+                self._fill([shadows[i]], [old], entry.names)
+            self.by_name.update(dict.fromkeys(entry.names, shadows[i]))
+            taken.add(id(shadows[i]))
+
+    def _allocate(self, entries: list[Entry], live: list[Tensor]) -> list[Tensor]:
+        _refuse_capture(entries[0].names[0])
+        own = list(map(_dtype, live))
+        dtypes = list(map(_shadow_dtype, repeat(self._dtype), map(_is_buffer, entries), own, own))
+        return allocate_all(live, None if dtypes == own else dtypes, self._device)
+
+    def _rebind(self, inventory: Inventory, picked: list[int], waiting: list[int]) -> Binding:
+        entries = list(map(inventory.entries.__getitem__, picked))
+        live = tuple(map(inventory.tensors.__getitem__, picked))
+        names = [entry.names[0] for entry in entries]
+        fsdp.refuse_partitioned(live, names)
+        for i in unusual(live, self._plan.backend):
+            check_tensor(live[i], f"{names[i]!r} in the model")
+        shadows = self._survivors(entries, live)
 
         self._binding, self._plan = None, Plan(self._plan.backend, holding=True)
-        shadows: dict[int, Tensor] = {}
-        new = []
-        for i, (entry, tensor) in enumerate(zip(entries, live, strict=True)):
-            old = self.of(entry)
-            shadow = old = old if old is not None and old.shape == tensor.shape else None
-            form = self._format(entry, tensor, old)
-            # A shadow already taken belonged to tensors that are no longer tied.
-            if shadow is None or id(shadow) in shadows or not fits(shadow, tensor, *form):
-                if is_capturing():  # each replay would fill it anew
-                    raise RuntimeError(f"{names[i]!r} changed since the last update before capture")
-                shadow = allocate_like(tensor, *form)
-                if old is None:
-                    new.append(i)
-                else:  # one at a time, so that the old ones are freed on the way
-                    self._fill([shadow], [old], [names[i]])
-            if old is not None:
-                self.by_name.update(dict.fromkeys(entry.names, shadow))
-            shadows[id(shadow)] = shadow
-        ordered = tuple(shadows.values())
-        self._fill([ordered[i] for i in new], [live[i] for i in new], [names[i] for i in new])
-        self.by_name.update({name: ordered[i] for i in new for name in entries[i].names})
+        self._refit(shadows, entries, live)
+        new = [i for i in range(len(live)) if i not in shadows]
+        if new:
+            sources = [live[i] for i in new]
+            made = self._allocate([entries[i] for i in new], sources)
+            self._fill(made, sources, [names[i] for i in new])
+            shadows.update(zip(new, made, strict=True))
+            self.by_name.update({name: shadows[i] for i in new for name in entries[i].names})
 
+        ordered = tuple(map(shadows.__getitem__, range(len(live))))
         lists = Lists.of_pairs(ordered, live, bytes(map(self.selection.copies, entries)))
         work = self._plan.read(lists)
         binding = Binding(

@@ -3,57 +3,52 @@
 Every check is one loop that runs in C.
 """
 
-from operator import getitem, is_
+from collections.abc import Sequence
+from itertools import filterfalse
+from operator import attrgetter, getitem, is_, itemgetter
 from typing import Any
 
 from torch import nn
 
+Slot = tuple[Any, str]  # one of a module's dicts, and a key in it
+_owner, _key = itemgetter(0), itemgetter(1)
+_parameters, _buffers, _modules = map(attrgetter, ("_parameters", "_buffers", "_modules"))
+
 
 class SlotWatch:
-    """Remembers the objects under some keys. `holds` raises KeyError if a key is gone."""
+    """Remembers the objects in some slots. `holds` raises KeyError if a key is gone."""
 
-    def __init__(self) -> None:
-        self.owners: list[Any] = []
-        self.keys: list[str] = []
-        self.values: list[Any] = []
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        self.owners, self.keys = list(map(_owner, slots)), list(map(_key, slots))
+        self.values = self.present()
 
-    def add(self, owner: Any, key: str, value: Any) -> None:
-        self.owners.append(owner)
-        self.keys.append(key)
-        self.values.append(value)
+    def present(self) -> list[Any]:
+        return list(map(getitem, self.owners, self.keys))
 
     def holds(self) -> bool:
         return all(map(is_, map(getitem, self.owners, self.keys), self.values))
 
 
 class StructureWatch:
-    """Remembers the submodules, the size of every dict, and the tensor slots that hold None."""
+    """Remembers the submodules, the size of every dict, and the `vacant` slots, which hold None."""
 
-    def __init__(self) -> None:
-        self._empty: list[Any] = []
-        self._sized: list[Any] = []
-        self._size = 0
-        self._slots = SlotWatch()
-        self._parents: list[dict[str, Any]] = []
-        self._children: list[dict[str, Any]] = []
-
-    def add_tensors(self, owner: Any) -> None:
-        (self._sized if owner else self._empty).append(owner)
-        self._size += len(owner)
-        for key, tensor in owner.items():
-            if tensor is None:
-                self._slots.add(owner, key, None)
-
-    def add_modules(self, owner: Any) -> None:
-        children = dict(owner.items())
-        by_identity = {type(child).__eq__ for child in children.values()} <= {nn.Module.__eq__}
-        if children and by_identity and isinstance(owner, dict):
-            self._parents.append(owner)
-            self._children.append(children)
-            return
-        self.add_tensors(owner)
-        for key, child in children.items():
-            self._slots.add(owner, key, child)
+    def __init__(self, modules: Sequence[nn.Module], vacant: list[Slot]) -> None:
+        families = list(map(_modules, modules))
+        owners = [*map(_parameters, modules), *map(_buffers, modules)]
+        # Dicts compare their values fastest themselves, but that must mean identity.
+        if all(kind.__eq__ is nn.Module.__eq__ for kind in set(map(type, modules[1:]))) and all(
+            issubclass(kind, dict) for kind in set(map(type, families))
+        ):
+            self._parents = list(filter(None, families))
+            owners += filterfalse(None, families)
+        else:
+            self._parents = []
+            owners += families
+            vacant = vacant + [(family, key) for family in families for key, _ in family.items()]
+        self._children = list(map(dict, self._parents))
+        self._empty, self._sized = list(filterfalse(None, owners)), list(filter(None, owners))
+        self._size = sum(map(len, self._sized))
+        self._slots = SlotWatch(vacant) if vacant else None
 
     def holds(self) -> bool:
         # With every known key present, a dict can only have grown, so one sum shows additions.
@@ -61,5 +56,5 @@ class StructureWatch:
             not any(self._empty)
             and sum(map(len, self._sized)) == self._size
             and self._parents == self._children
-            and self._slots.holds()
+            and (self._slots is None or self._slots.holds())
         )

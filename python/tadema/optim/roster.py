@@ -108,16 +108,15 @@ class Roster:
             self.counts: Tensor = previous.counts  # a CUDA graph may hold its address
         else:
             self.counts = _gather_counts(found, keeps_step, device)
-        self._watch = SlotWatch()
-        states = []
+        states, watched = [], []
         for slot, param, count in zip(slots, params, self.counts.unbind(), strict=True):
             own = keys[group_of[slot]]
             state = optimizer.state[param] if own else {}
             made = {key: _state_like(param, state.get(key)) for key in own}
             state.update({"step": count, **made} if keeps_step else made)
             states.append(tuple(made.values()))
-            for key in ("step", *own) if keeps_step else own:
-                self._watch.add(state, key, state[key])
+            watched += [(state, key) for key in (("step", *own) if keeps_step else own)]
+        self._watch = SlotWatch(watched)
         self._state, self._dicts = optimizer.state, list(optimizer.state.values())
         owners = [array("q", (group_of[slot], i)).tobytes() for i, slot in enumerate(slots)]
         self.stepped = Stepped(params, states, owners, [labels[slot] for slot in slots])
