@@ -52,8 +52,8 @@ TADEMA_INLINE void average_row(const Row& row, int k, const Blend& blend, const 
     return sweep(Copy<uint8_t, uint8_t>{}, static_cast<uint8_t*>(row.shadow(k)),
                  static_cast<const uint8_t*>(row.param));
   }
-  with_float_type(row.shadow_dtype(), [&](auto shadow_type) {
-    with_float_type(row.param_dtype(), [&](auto param_type) {
+  with_float_type(row.shadow_dtype(), [&](auto shadow_type) TADEMA_LAMBDA {
+    with_float_type(row.param_dtype(), [&](auto param_type) TADEMA_LAMBDA {
       using Shadow = decltype(shadow_type);
       using Param = decltype(param_type);
       auto* shadow = static_cast<Shadow*>(row.shadow(k));

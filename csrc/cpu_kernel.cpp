@@ -55,14 +55,14 @@ TADEMA_INLINE void run_row(const Work& work, const Row& row, int64_t begin, int6
   const auto step = RowStep<Rule>::of(row, work.step);
   const int64_t tile = step.active + work.rows.shadows > 1 ? kTileElements : end - begin;
   for (int64_t first = begin; first < end; first += tile) {
-    const auto sweep = [&](const auto& operation, auto*... arrays) {
+    const auto sweep = [&](const auto& operation, auto*... arrays) TADEMA_LAMBDA {
       sweep_range(operation, first, std::min(first + tile, end), arrays...);
     };
     step.step_row(row, sweep);
     for (int k = 0; k < work.rows.shadows; ++k) average_row(row, k, work.blends[k], sweep);
   }
-  step.unscale_row(
-      row, [&](const auto& operation, auto* grad) { sweep_range(operation, begin, end, grad); });
+  step.unscale_row(row, [&](const auto& operation, auto* grad)
+                            TADEMA_LAMBDA { sweep_range(operation, begin, end, grad); });
 }
 
 // Updates the elements that lie in [from, to) of the table's bytes.

@@ -9,8 +9,11 @@
 
 #ifdef __CUDACC__
 #define TADEMA_INLINE __host__ __device__ __forceinline__
+#define TADEMA_LAMBDA
 #else
 #define TADEMA_INLINE inline __attribute__((always_inline))
+// A lambda that is left out of line is compiled for the portable instruction set alone.
+#define TADEMA_LAMBDA __attribute__((always_inline))
 #endif
 
 namespace tadema {

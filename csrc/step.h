@@ -78,7 +78,7 @@ struct RowStep {
     if constexpr (!std::is_same_v<Rule, NoRule>) {
       if (!active) return;
       with_float_type(row.param_dtype(),
-                      [&](auto type) { with_states<decltype(type)>(row, sweep); });
+                      [&](auto type) TADEMA_LAMBDA { with_states<decltype(type)>(row, sweep); });
     }
   }
 
@@ -87,7 +87,7 @@ struct RowStep {
   TADEMA_INLINE void unscale_row(const Row& row, const Sweep& sweep) const {
     if constexpr (!std::is_same_v<Rule, NoRule>) {
       if (!active || unscale == 1) return;
-      with_float_type(row.param_dtype(), [&](auto type) {
+      with_float_type(row.param_dtype(), [&](auto type) TADEMA_LAMBDA {
         using T = decltype(type);
         sweep(Unscale<T>{Real<T>(unscale)}, static_cast<T*>(row.grad));
       });
