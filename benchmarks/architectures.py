@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+import tadema
+
 
 class Architecture(NamedTuple):
     build: Callable[[], nn.Module]
@@ -71,8 +73,8 @@ ARCHITECTURES = {
         lambda: nn.Linear(1024, 1024, bias=False), lambda m: m(torch.randn(32, 1024)).mean()
     ),
     "10,000 tensors": Architecture(
-        lambda: nn.Sequential(*(nn.Linear(16, 16) for _ in range(5000))),
-        lambda m: m(torch.randn(32, 16)).square().mean(),
+        lambda: nn.ModuleList(nn.Linear(16, 16) for _ in range(5000)),
+        lambda m: torch.stack([layer(torch.ones(16)) for layer in m]).square().mean(),
     ),
 }
 
@@ -81,5 +83,21 @@ def trainable(model: nn.Module) -> list[nn.Parameter]:
     return [param for param in model.parameters() if param.requires_grad]
 
 
-def is_partly_frozen(model: nn.Module) -> bool:
-    return not all(param.requires_grad for param in model.parameters())
+class Subject:
+    """One architecture, with its own random initial weights."""
+
+    def __init__(self, name: str, device: str) -> None:
+        self.name, self.device = name, device
+        with torch.device(device):
+            self.model = ARCHITECTURES[name].build()
+        frozen = not all(param.requires_grad for param in self.model.parameters())
+        self.options = {"trainable_only": True} if frozen else {}
+
+    def ema(self) -> tadema.EMA:
+        return tadema.EMA(self.model, **self.options)
+
+    def backpropagate(self) -> None:
+        self.model.zero_grad()
+        with torch.device(self.device):
+            loss = ARCHITECTURES[self.name].loss(self.model)
+        loss.backward()

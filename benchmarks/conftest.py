@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import pytest
 import torch
+from architectures import ARCHITECTURES, Subject
 from models import GPU_MODELS, MODELS
 from tabulate import tabulate
 
@@ -24,6 +25,14 @@ def pytest_generate_tests(metafunc):
 def device(request):
     torch.manual_seed(0)
     return request.config.getoption("--device")
+
+
+@pytest.fixture(scope="session", params=ARCHITECTURES)
+def subject(request):
+    """Each architecture in turn, built once for all the benchmarks that take it."""
+    pytest.importorskip(ARCHITECTURES[request.param].package)
+    torch.manual_seed(0)
+    return Subject(request.param, request.config.getoption("--device"))
 
 
 @pytest.fixture

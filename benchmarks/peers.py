@@ -1,6 +1,7 @@
 """The other EMA libraries, each updating on every step.
 
 Each yields its update under every setting that might be its fastest; the race keeps the best.
+Those that take a list are given only the trainable parameters.
 """
 
 import inspect
@@ -9,6 +10,7 @@ from functools import partial
 from importlib.util import find_spec
 
 import torch
+from architectures import trainable
 from torch import nn
 
 DECAY = 0.999
@@ -46,7 +48,7 @@ def timm_takes_bf16() -> bool:
 def diffusers(model: nn.Module) -> Updates:
     from diffusers.training_utils import EMAModel
 
-    parameters = list(model.parameters())
+    parameters = trainable(model)
     for foreach in (False, True):
         yield partial(EMAModel(parameters, DECAY, foreach=foreach).step, parameters)
 
@@ -63,7 +65,7 @@ def ema_pytorch(model: nn.Module) -> Updates:
 def torch_ema(model: nn.Module) -> Updates:
     from torch_ema import ExponentialMovingAverage
 
-    yield ExponentialMovingAverage(model.parameters(), DECAY).update
+    yield ExponentialMovingAverage(trainable(model), DECAY).update
 
 
 _BY_PACKAGE = {
@@ -74,3 +76,8 @@ _BY_PACKAGE = {
     "torch_ema": ("torch-ema", torch_ema),
 }
 INSTALLED = dict(peer for package, peer in _BY_PACKAGE.items() if find_spec(package))
+
+
+def all_updates(model: nn.Module) -> Updates:
+    for updates in INSTALLED.values():
+        yield from updates(model)

@@ -10,6 +10,8 @@ import torch
 Call = Callable[[], object]
 TURNS = {"cpu": 15, "cuda": 5}
 TURN_SECONDS = 0.02
+# A race that would take longer than this has fewer turns, down to the least.
+RACE_SECONDS, LEAST_TURNS = 4, 5
 
 
 def _seconds(call: Call) -> float:
@@ -18,12 +20,21 @@ def _seconds(call: Call) -> float:
     return time.perf_counter() - start
 
 
+def _turns(seconds_a_turn: float, most: int) -> int:
+    return min(most, max(LEAST_TURNS, int(RACE_SECONDS / seconds_a_turn)))
+
+
+def micros(seconds: float) -> int:
+    return round(seconds * 1e6)
+
+
 class _Contender:
     """A sample is one call on the CPU. On a GPU it is a turn's worth, back to back, and a sync."""
 
     def __init__(self, call: Call, device: str) -> None:
         self.call, self.on_gpu, self.batch = call, device == "cuda", 1
-        calls = int(TURN_SECONDS / min(_seconds(self.sample) for _ in range(3)))
+        self.estimate = min(_seconds(self.sample) for _ in range(2))
+        calls = int(TURN_SECONDS / self.estimate)
         self.batch, self.samples_a_turn = (max(1, calls), 2) if self.on_gpu else (1, max(2, calls))
         self.timed = self.sample if self.on_gpu else call
         self.seconds: list[float] = []
@@ -40,7 +51,7 @@ class _Contender:
 
 
 def race(
-    benchmark, device: str, ours: Call, rivals: Mapping[str, Iterable[Call]]
+    benchmark, device: str, ours: Call, rivals: Mapping[str, Iterable[Call]], turns: int = 15
 ) -> tuple[float, dict[str, float]]:
     """Median seconds a call: ours, as pytest-benchmark timed it, and each rival's best setting.
 
@@ -48,19 +59,49 @@ def race(
     """
     others = {name: [_Contender(call, device) for call in calls] for name, calls in rivals.items()}
     we, rounds = _Contender(ours, device), count()
+    everyone = [we, *chain.from_iterable(others.values())]
+    turn = sum(max(TURN_SECONDS, 3 * contender.estimate) for contender in everyone)
 
     def before_our_sample() -> None:
         if next(rounds) % we.samples_a_turn == 0:
-            for contender in chain.from_iterable(others.values()):
+            for contender in everyone[1:]:
                 contender.take_turn()
             we.timed()
 
-    benchmark.pedantic(we.timed, setup=before_our_sample, rounds=TURNS[device] * we.samples_a_turn)
+    turns = _turns(turn, min(turns, TURNS[device]))
+    benchmark.pedantic(we.timed, setup=before_our_sample, rounds=turns * we.samples_a_turn)
     best = {
         name: min(statistics.median(contender.seconds) for contender in settings)
         for name, settings in others.items()
     }
     return benchmark.stats.stats.median / we.batch, best
+
+
+def quickest(device: str, calls: Iterable[Call], count: int) -> list[Call]:
+    """A heat, which spares a slow race the contenders that cannot win."""
+    return sorted(calls, key=lambda call: _Contender(call, device).estimate)[:count]
+
+
+def race_in_loop(
+    benchmark, device: str, before: Call, ours: Call, rivals: Iterable[Call]
+) -> tuple[float, float]:
+    """Median seconds, ours and the best rival's, where each call follows an untimed `before`."""
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    times: dict[Call, list[float]] = {rival: [] for rival in rivals}
+
+    def finished(call: Call) -> Call:
+        return lambda: (call(), wait())
+
+    def rivals_turns() -> None:
+        for rival, seconds in times.items():
+            finished(before)()
+            seconds.append(_seconds(finished(rival)))
+        finished(before)()
+
+    turns = _turns(_seconds(rivals_turns), 200)
+    ours()
+    benchmark.pedantic(finished(ours), setup=rivals_turns, rounds=turns)
+    return benchmark.stats.stats.median, min(statistics.median(own[1:]) for own in times.values())
 
 
 def yardstick(traffic: int, device: str) -> tuple[Call, int]:

@@ -4,17 +4,13 @@ import peers
 import pytest
 import torch
 from models import build, randomise
-from race import race, yardstick
+from race import micros, race, yardstick
 from torch import nn
 
 import tadema
 import tadema_kernels as tk
 
 FLAT = "memory limit"
-
-
-def micros(seconds):
-    return round(seconds * 1e6)
 
 
 def race_row(benchmark, device, model_name, update, pairs, rivals, others=None):

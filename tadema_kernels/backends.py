@@ -122,6 +122,7 @@ def _warn_once(reason: str) -> None:
     warnings.warn(f"tadema is using its slow pure-PyTorch reference: {reason}", stacklevel=2)
 
 
+@functools.cache
 def table_builder(name: str | None) -> Any:
     """The native module, or None where everything goes to the reference."""
     if name == "reference":

@@ -13,7 +13,6 @@ from tadema_kernels.lists import Lists
 from tadema_kernels.plan import Plan
 from tadema_kernels.rate import COPY, Rate
 
-
 _PLAIN = frozenset({Tensor, nn.Parameter})
 
 
@@ -48,7 +47,7 @@ def _copying_plan(backend: str | None) -> Plan:
 
 
 def unusual(tensors: tuple[Tensor, ...], backend: str | None) -> Sequence[int]:
-    """The places of those that are not ordinary and flat, which is far quicker than checking each."""
+    """The places of those that are not ordinary and flat; far quicker than checking each."""
     return _copying_plan(backend).read(Lists.of_pairs(tensors, tensors)).leftovers
 
 

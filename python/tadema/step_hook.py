@@ -1,16 +1,18 @@
 """Calls a function once after each real step of an optimizer."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils.hooks import RemovableHandle
 
-_TORCHS_FILE = Optimizer.profile_hook_step.__code__.co_filename
+_HOOK_RUNNER = Optimizer.profile_hook_step(Optimizer.step).__code__
 
 
 def innermost(optimizer: Any) -> Optimizer:
@@ -22,26 +24,38 @@ def innermost(optimizer: Any) -> Optimizer:
     return optimizer
 
 
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def _is_inner_step(optimizer: Optimizer) -> bool:
-    """Whether this step is a subclass's `super().step()`, which runs the hooks a second time.
+def _is_real_step(optimizer: object) -> bool:
+    """False for a dummy step, and for a subclass's `super().step()`, which runs the hooks again.
 
     The stack tells; a count kept by hooks would go wrong after a step that raised.
     """
-    wrappers = (f for f in _frames() if f.f_code.co_name == "wrapper")
-    torchs = (f for f in wrappers if f.f_code.co_filename == _TORCHS_FILE)
-    return sum(frame.f_locals.get("self") is optimizer for frame in torchs) > 1
+    steps = 0
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        code = frame.f_code
+        if code is _HOOK_RUNNER:
+            steps += frame.f_locals.get("self") is optimizer
+        elif code.co_name == "_init_optim_state":
+            return False
+        frame = frame.f_back
+    return steps <= 1
 
 
 def is_dummy_step() -> bool:
     """torch.distributed.checkpoint steps an optimizer without states, just to have it make them."""
-    return any(frame.f_code.co_name == "_init_optim_state" for frame in _frames())
+    return not _is_real_step(object())
+
+
+def is_observed(optimizer: Optimizer) -> bool:
+    """Whether a hook, a profiler or the compiler would see this optimizer's step."""
+    return bool(
+        torch.compiler.is_compiling()
+        or optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or torch.autograd._profiler_enabled()
+    )
 
 
 class _Hook:
@@ -50,7 +64,7 @@ class _Hook:
 
     @_disable_dynamo
     def __call__(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if not (_is_inner_step(optimizer) or is_dummy_step()):
+        if _is_real_step(optimizer):
             # GradScaler does not call an ordinary optimizer on overflow, but tells a fused one.
             self.action(getattr(optimizer, "found_inf", None))
 

@@ -8,6 +8,10 @@ import pytest
 import torch
 from support import assert_near, assert_same, clones, small_cnn, to_numpy
 from torch import nn
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 import tadema
 from tadema.schedules import Constant, Tanh
@@ -177,6 +181,18 @@ def test_edits_between_steps_act_as_in_torch(name, edit):
         return model.state_dict()
 
     torch.testing.assert_close(train(tadema.optim), train(torch.optim))
+
+
+def test_a_profiler_and_global_hooks_see_the_step():
+    param = torch.nn.Parameter(torch.ones(3))
+    param.grad, optimizer, seen = torch.ones(3), tadema.optim.SGD([param]), []
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        optimizer.step()
+    assert "Optimizer.step#SGD.step" in {event.name for event in profile.events()}
+    for register in (register_optimizer_step_pre_hook, register_optimizer_step_post_hook):
+        with register(lambda stepped, *_: seen.append(stepped)):
+            optimizer.step()
+    assert seen == [optimizer] * 2
 
 
 def test_closures_hooks_and_autograd():

@@ -7,6 +7,7 @@ import importlib
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -29,6 +30,10 @@ def _is_opaque(tensor: Tensor) -> bool:
 def _is_partitioned(tensor: Any) -> bool:
     """ZeRO-3 leaves a parameter empty between its uses."""
     return hasattr(tensor, "ds_shape") and tensor.shape != tensor.ds_shape
+
+
+def any_partitioned(tensors: Sequence[Any]) -> bool:
+    return any(map(hasattr, tensors, repeat("ds_shape")))
 
 
 def is_regular(shadow: Any, live: Any) -> bool:

@@ -4,12 +4,14 @@ import gc
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tadema_kernels.checks import Label
+from tadema_kernels.lists import Lists, Tensors
 from tadema_kernels.plan import Plan
 from tadema_kernels.rate import COPY, Rate
 
@@ -18,7 +20,7 @@ from ..copying import Copier, allocate_like
 from ..inventory import Inventory
 from . import _irregular
 
-# A survey costs about as much as a few updates of a small model.
+# Where some pair is not flat, a survey costs about as much as a few updates.
 _SURVEY_EVERY = 256
 
 
@@ -56,6 +58,15 @@ class Updater:
     def __reduce__(self) -> tuple[Any, ...]:
         return Updater, self._settings
 
+    def _survey(self, shadows: Tensors, live: Tensors, copied: bytes | None) -> bool:
+        """Whether the plan can take every pair as it is."""
+        leftovers = self._plan.read(Lists.of_pairs(shadows, live, copied)).leftovers
+        if not leftovers and not _irregular.any_partitioned(live):
+            return True
+        if self._owning:
+            _match_layouts(shadows, live)
+        return all(map(_irregular.is_regular, shadows, live))
+
     def __call__(
         self,
         shadows: Sequence[Tensor],
@@ -67,11 +78,9 @@ class Updater:
         shadows, live = tuple(shadows), tuple(live)
         if len(shadows) != len(live):
             raise ValueError(f"the average has {len(shadows)} tensors, but got {len(live)}")
-        if self._until_survey == 0:
+        if self._until_survey <= 0:  # below it only where threads share a copier
             self._until_survey = _SURVEY_EVERY
-            self._regular = all(map(_irregular.is_regular, shadows, live))
-            if self._owning:
-                _match_layouts(shadows, live)
+            self._regular = self._survey(shadows, live, copied)
         self._until_survey -= 1
         if self._regular:
             try:
@@ -116,6 +125,12 @@ def _release_all(phase: str, info: dict[str, int]) -> None:
             updater.release()
 
 
+@lru_cache(maxsize=8)
+def _copier_for(length: int, what: str) -> Updater:
+    """The key only guesses whose table will still fit; a plan checks that itself."""
+    return Updater(owning=False, copying=True)
+
+
 def copy_into(parameters: Sequence[Tensor], values: Sequence[Tensor], what: str) -> None:
     """Overwrites a model's parameters with `values`, which are `what`."""
     if len(parameters) != len(values):
@@ -125,7 +140,7 @@ def copy_into(parameters: Sequence[Tensor], values: Sequence[Tensor], what: str)
         return f"parameter {i} of {'the model' if written else what}"
 
     if fsdp.managed_tensors().keys().isdisjoint(map(id, parameters)):
-        return Updater(owning=False, copying=True)(parameters, values, COPY, label)
+        return _copier_for(len(values), what)(parameters, values, COPY, label)
     # After a forward pass, FSDP2's `parameters()` gives temporary tensors in place of some shards.
     model = Inventory(parameters)
     names = list(map(str, range(len(parameters))))

@@ -38,10 +38,12 @@ class _Relay(Optimizer):
         flags = [skip for skip in skips if skip is not None]
         if skips:
             self.found_inf = torch.stack(flags).all() if len(flags) == len(skips) else None
-            self.step()
+            # Only the EMA's hook: a step would also show in profiles, and to global hooks.
+            for hook in self._optimizer_step_post_hooks.values():
+                hook(self, (), {})
 
     def step(self, closure: Any = None) -> Any:
-        """The EMA's hook does the work."""
+        """Never called; `attach` wants an optimizer that could step."""
 
 
 class Keeper:

@@ -1,6 +1,7 @@
 """What the fused optimizers share: all but their settings and the names of their states."""
 
 from collections.abc import Callable
+from functools import wraps
 from operator import attrgetter
 from typing import Any
 
@@ -17,7 +18,7 @@ from ..driven import Owner, outside_compiler
 from ..ema import EMA
 from ..group import EMAGroup
 from ..joint import JointUpdate
-from ..step_hook import is_dummy_step
+from ..step_hook import is_dummy_step, is_observed
 from .roster import Roster, all_params
 
 Group = dict[str, Any]
@@ -45,6 +46,17 @@ class Fused(Optimizer):
         self._captured: list[Roster] = []  # a CUDA graph may still advance their counts
         self._claim = Owner(None)
         self.ema = ema
+
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """torch's wrapper costs a third of a small step, so it runs only where it has a use."""
+        with_hooks = Optimizer.profile_hook_step(func)
+
+        @wraps(func)
+        def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            return (with_hooks if is_observed(self) else func)(self, *args, **kwargs)
+
+        return step
 
     def _state_keys(self, group: Group) -> list[str]:
         """In the order of the rule's states."""
