@@ -58,6 +58,23 @@ PyObject* read_table(PyObject*, PyObject* args) {
   }
 }
 
+PyObject* holds(PyObject*, PyObject* args) {
+  PyObject *capsule, *columns;
+  int alive_columns;
+  if (!PyArg_ParseTuple(args, "OO!i", &capsule, &PyTuple_Type, &columns, &alive_columns)) {
+    return nullptr;
+  }
+  const Table* table = table_in(capsule);
+  if (!table) return nullptr;
+  try {
+    std::vector<PyObject*> objects;
+    return PyBool_FromLong(gather(columns, table->shape, objects) &&
+                           table->snapshot.holds(objects, alive_columns * table->shape.entries()));
+  } catch (const std::bad_alloc&) {
+    return PyErr_NoMemory();
+  }
+}
+
 template <class Items, class Convert>
 PyObject* to_list(const Items& items, Convert convert) {
   PyObject* list = PyList_New(items.size());
@@ -98,6 +115,7 @@ PyObject* run(PyObject*, PyObject* args) {
 }
 
 PyMethodDef methods[] = {{"read_table", read_table, METH_VARARGS, nullptr},
+                         {"holds", holds, METH_VARARGS, nullptr},
                          {"contents", contents, METH_O, nullptr},
                          {"run", run, METH_VARARGS, nullptr},
                          {}};

@@ -6,7 +6,7 @@
 namespace tadema {
 
 // Python refuses a binary with another number. Raise it with any change to what the two share.
-constexpr int kInterfaceVersion = 2;
+constexpr int kInterfaceVersion = 3;
 
 // Complex tensors appear as twice as many reals; integer and bool tensors as their bytes.
 enum Dtype : int { kFloat64, kFloat32, kBFloat16, kFloat16, kByte, kDtypeCount };

@@ -18,6 +18,9 @@ def read_table(
     that `previous` saw in its first `alive_columns`.
     """
 
+def holds(table: object, columns: tuple[tuple[object, ...], ...], alive_columns: int) -> bool:
+    """Whether `read_table` would return `table`, given the rest of its shape."""
+
 def contents(table: object) -> tuple[list[tuple[int, bytes, int, int, int, int, int]], list[int]]:
     """The fields of each device's `Rows`, and the indices of the entries that have no row."""
 

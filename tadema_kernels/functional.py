@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from .checks import check_tensor
-from .lists import Tensors
 from .plan import Plan
 from .rate import WORD, Rate, checked_tanh, scramble, tanh_weight
 from .scalars import checked_count, checked_number
@@ -28,12 +27,10 @@ def _plan_for(first_address: int, length: int, backend: str | None) -> Plan:
     return Plan(backend)
 
 
-def _as_tuple(name: str, tensors: Iterable[Tensor]) -> Tensors:
-    if type(tensors) is not list and (
-        isinstance(tensors, Tensor) or not isinstance(tensors, Iterable)
-    ):
+def _iterable(name: str, tensors: Iterable[Tensor]) -> Iterable[Tensor]:
+    if isinstance(tensors, Tensor) or not isinstance(tensors, Iterable):
         raise TypeError(f"{name} must be a list of tensors, not a {type(tensors).__name__}")
-    return tuple(tensors)
+    return tensors
 
 
 def _number_if_on_host(name: str, value: float | Tensor) -> float | Tensor:
@@ -72,7 +69,8 @@ def _update(
     seeded: bool,
     backend: str | None,
 ) -> None:
-    shadows, params = _as_tuple("shadows", shadows), _as_tuple("params", params)
+    shadows = tuple(shadows if type(shadows) is list else _iterable("shadows", shadows))
+    params = tuple(params if type(params) is list else _iterable("params", params))
     if len(shadows) != len(params):
         raise ValueError(f"got {len(shadows)} shadows but {len(params)} params")
     if not seeded and rate.device_step is None and is_capturing():
@@ -84,7 +82,9 @@ def _update(
         first_address = shadows[0].data_ptr() if type(shadows[0]) in (Tensor, Parameter) else 0
     except (IndexError, RuntimeError):  # no tensors, or one that the plan will refuse
         first_address = 0
-    _plan_for(first_address, len(shadows), backend).prepare(shadows, params)(rate)
+    plan = _plan_for(first_address, len(shadows), backend)
+    if not plan.repeat(shadows, params, None, rate):
+        plan.prepare(shadows, params)(rate)
 
 
 def ema_update_(
@@ -104,8 +104,7 @@ def ema_update_(
         with torch.no_grad():
             _ema_op(list(shadows), list(params), _traced(decay), seed, backend)
         return
-    decay = _number_if_on_host("decay", decay)
-    if isinstance(decay, Tensor):
+    if type(decay) is not float and isinstance(decay := _number_if_on_host("decay", decay), Tensor):
         rate = Rate(seed=_seed_bits(seed), decay=decay)
     else:
         rate = Rate(1 - checked_number("decay", decay, 0, 1), _seed_bits(seed))

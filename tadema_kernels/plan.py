@@ -24,6 +24,7 @@ class Work(NamedTuple):
     launchers: Sequence[Launcher]
     leftovers: Sequence[int]  # the entries that no kernel takes
     held: tuple[Column, ...] = ()
+    copied: bytes = b""
 
 
 def _check_sharding(lists: Lists, label: Label) -> None:
@@ -50,7 +51,7 @@ class Plan:
         self.backend = backend
         self.copying = copying
         self.holding = holding
-        self._work = Work(None, (), ())
+        self.work = Work(None, (), ())  # the last that was read
         self._sharded = False  # whether it has met a DTensor
         self._sharding_checked: Work | None = None
 
@@ -70,7 +71,7 @@ class Plan:
         native = backends.table_builder(self.backend)
         if native is None:
             return Work(None, (), range(len(lists.params)))
-        work, lasting = self._work, lists.lasting_columns()
+        work, lasting = self.work, lists.lasting_columns()
         columns = (*lasting, lists.grads) if lists.owners else lasting
         table = native.read_table(
             columns, len(lists.shadows), lists.copied, lists.owners, work.table, len(work.held)
@@ -81,7 +82,8 @@ class Plan:
             launchers = [launcher for launcher in found if launcher is not None]
             if len(launchers) < len(found):
                 launchers, leftovers = [], range(len(lists.params))
-            work = self._work = Work(table, launchers, leftovers, lasting if self.holding else ())
+            held, copied = lasting if self.holding else (), lists.copied
+            work = self.work = Work(table, launchers, leftovers, held, copied)
         return work
 
     def check(self, work: Work, lists: Lists, label: Label) -> None:
@@ -144,6 +146,28 @@ class Plan:
             # Pieces count their elements from 0, so each batch needs rounding bits of its own.
             own_rate = replace(rate, seed=rate.seed ^ scramble(number))
             on_host.prepare(targets, staged, copied=copied)(own_rate)
+
+    def repeat(self, shadows: Tensors, params: Tensors, copied: bytes | None, rate: Rate) -> bool:
+        """`prepare` and its update, where the last table still holds and has a row for every pair.
+
+        Otherwise it does nothing, and returns False. After a training step has emptied the caches,
+        each Python call costs microseconds, and this makes a third as many.
+        """
+        table, launchers, leftovers, held, flags = self.work
+        if (
+            table is None
+            or leftovers
+            or self._sharded
+            or not rate.weight  # a skip, or a rate that the device decides
+            or rate.device_step is not None
+            or (1 in flags if copied is None else copied != flags)
+            or not backends.table_builder(self.backend).holds(table, (shadows, params), len(held))
+        ):
+            return False
+        increment_version(shadows)
+        for launcher in launchers:
+            launcher(rate, None)
+        return True
 
     def prepare(
         self,

@@ -1,5 +1,6 @@
 """How far one update moves the average, and which bits round it. Mirrors csrc/rate.h."""
 
+import math
 import struct
 from array import array
 from dataclasses import dataclass, replace
@@ -8,13 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .scalars import Scalar, at_least, checked_number, exp, where
+from .scalars import Scalar, checked_number, where
 
 WORD = 0xFFFFFFFF
 MAX_SHADOWS = 16
 _LAYOUT = struct.Struct("=qqQqQqddd")
 _HOST_LAYOUT = struct.Struct("=qq56xd")
 _SCALAR_TYPES = {torch.float64: 0, torch.float32: 1, torch.int64: 2, torch.int32: 3}
+# The default schedule is worth sparing the Python calls of `scalars`.
+_ON_HOST: Any = (max, math.exp)
+_ON_TENSORS: Any = (torch.clamp_min, torch.exp)
 
 
 def checked_tanh(decay: Any, tau: Any, warmup: Any) -> tuple[float, float, float]:
@@ -27,6 +31,8 @@ def checked_tanh(decay: Any, tau: Any, warmup: Any) -> tuple[float, float, float
 
 def tanh_weight(t: Scalar, decay: float, tau: float, warmup: float) -> Scalar:
     """1 - a * tanh(t / tau), as a sum of positive terms so that nothing cancels."""
+    on_host = type(t) is int or not isinstance(t, Tensor)
+    at_least, exp = _ON_HOST if on_host else _ON_TENSORS
     floor = at_least(warmup / (1 + warmup + t), 1 - decay)
     e = exp(-2 * t / tau)
     return floor + (1 - floor) * (2 * e / (1 + e))

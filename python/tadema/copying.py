@@ -113,4 +113,5 @@ class Copier:
         names: Sequence[str],
         rate: Rate = COPY,
     ) -> None:
-        self.prepare(targets, sources, names)(rate)
+        if not self._plan.repeat(tuple(targets), tuple(sources), None, rate):
+            self.prepare(targets, sources, names)(rate)

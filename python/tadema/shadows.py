@@ -93,6 +93,9 @@ class Binding:
     def same_dtypes(self) -> bool:
         return list(map(_dtype, self.live)) == self.live_dtypes
 
+    def has_thawed(self, inventory: Inventory) -> bool:
+        return any(map(_requires_grad, map(inventory.tensors.__getitem__, self.waiting)))
+
     def label(self, i: int, written: bool) -> str:
         return f"{self.names[i]!r} in the {'average' if written else 'model'}"
 
@@ -150,9 +153,22 @@ class Shadows:
         del binding  # or it would keep the old shadows while new ones are made
         return self._rebind(inventory, *self.match(inventory, "the model", adopt))
 
+    def repeat(self, inventory: Inventory, rate: Rate) -> bool:
+        """`bind(inventory).run(rate)` where nothing has changed; otherwise False, and no effect."""
+        binding, plan = self._binding, self._plan
+        if (
+            binding is None
+            or binding.inventory is not inventory
+            or binding.work is not plan.work
+            or (binding.waiting and binding.has_thawed(inventory))
+        ):
+            return False
+        lists = binding.lists
+        return plan.repeat(lists.shadows[0], lists.params, lists.copied, rate)
+
     def _still_valid(self, binding: Binding, inventory: Inventory, verify: bool) -> Binding | None:
         tensor_at = inventory.tensors.__getitem__
-        if binding.waiting and any(map(_requires_grad, map(tensor_at, binding.waiting))):
+        if binding.waiting and binding.has_thawed(inventory):
             return None
         if binding.inventory is not inventory:
             lists = replace(binding.lists, params=tuple(map(tensor_at, binding.picked)))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, distributed
 
 from tadema_kernels.dtensor import is_dtensor
+from tadema_kernels.rate import Rate
 
 from .copying import whole
 from .inventory import Inventory
@@ -146,6 +147,9 @@ class ShardedShadows:
         ):
             self._cut_from(inventory)
         return self.part.bind(self._view, verify=verify)
+
+    def repeat(self, inventory: Inventory, rate: Rate) -> bool:
+        return False  # `bind` must look at the slices
 
     def move(self, device: Device) -> None:
         self.part.move(device)

@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
@@ -76,6 +76,14 @@ class Updater:
         copied: bytes | None = None,
     ) -> None:
         shadows, live = tuple(shadows), tuple(live)
+        surveyed = self._regular and self._until_survey > 0
+        if not (surveyed and self._plan.repeat(shadows, live, copied, rate)):
+            self._prepare(shadows, live, label, copied)(rate)
+        torch.clear_autocast_cache()
+
+    def _prepare(
+        self, shadows: Tensors, live: Tensors, label: Label, copied: bytes | None
+    ) -> Callable[[Rate], None]:
         if len(shadows) != len(live):
             raise ValueError(f"the average has {len(shadows)} tensors, but got {len(live)}")
         if self._until_survey <= 0:  # below it only where threads share a copier
@@ -84,17 +92,14 @@ class Updater:
         self._until_survey -= 1
         if self._regular:
             try:
-                run = self._plan.prepare(shadows, live, label, copied)
+                return self._plan.prepare(shadows, live, label, copied)
             except (TypeError, ValueError):  # raised again below, if the input is at fault
                 self._regular = False
-        if not self._regular:
-            try:
-                run = _irregular.prepare(self._plan, shadows, live, label, copied)
-            except (TypeError, ValueError):
-                self._until_survey = 0
-                raise
-        run(rate)
-        torch.clear_autocast_cache()
+        try:
+            return _irregular.prepare(self._plan, shadows, live, label, copied)
+        except (TypeError, ValueError):
+            self._until_survey = 0
+            raise
 
 
 class ReleasingUpdater(Updater):
