@@ -1,8 +1,8 @@
 """The EMA class."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
@@ -16,6 +16,7 @@ from . import checkpoint, export
 from .backup import Backup
 from .copying import Copier
 from .driven import Driven
+from .interrupts import Action, Swap, to_the_end
 from .inventory import Inventory, Model
 from .receiver import Receiver
 from .schedules import Schedule, as_schedule
@@ -193,33 +194,36 @@ class EMA(Driven):
     ) -> None:
         feed()
         if binding is not None:
-            if not tick.sync.skips:
-                self._into_model(binding.live, binding.shadows, binding.names, tick.sync)
-                source.forget_derived()
             if binding.shadows[0].is_cuda:  # it may only just have followed the model there
                 self._timeline.reserve(binding.shadows[0].device)
+            if not tick.sync.skips:
+                return to_the_end(partial(self._sync, tick, source, binding))
         self._timeline.step, self._source = tick.step, source
 
-    @contextmanager
-    def applied(self, backup_device: Device = None) -> Iterator[None]:
+    def _sync(self, tick: Tick, source: Inventory, binding: Binding) -> None:
+        self._into_model(binding.live, binding.shadows, binding.names, tick.sync)
+        source.forget_derived()
+        self._timeline.step, self._source = tick.step, source
+
+    def applied(self, backup_device: Device = None) -> Swap:
         """The model holds the average inside the block, and its live values again after it."""
+        return Swap(partial(self._prepare_swap, backup_device))
+
+    def _prepare_swap(self, backup_device: Device) -> tuple[Action, Action]:
         _, binding = self._read()
         backup = Backup(binding, backup_device, self._backend)
         depth = self._applied
-        try:
+
+        def enter() -> None:
             self._applied = depth + 1
             self._into_model(binding.live, binding.shadows, binding.names)
             self._own.forget_derived()
-            del _, binding  # a gathered copy of the average is not needed inside
-            yield
-        finally:
-            try:
-                backup.restore()
-            except KeyboardInterrupt:  # the backup is the only copy of the live weights
-                backup.restore()
-                raise
-            finally:
-                self._applied = depth
+
+        def leave() -> None:
+            self._applied = depth
+            backup.restore()
+
+        return enter, leave
 
     def copy_to(self, model: Model | None = None) -> None:
         """Overwrites the tracked tensors of `model`, by default the EMA's own, with the average."""
@@ -227,7 +231,7 @@ class EMA(Driven):
             self._refuse_inside_applied("copy_to() on the EMA's own model")
             model = self._own.model
         receiver = Receiver(model, "the destination", self._backend, spare_live=False)
-        receiver.prepare(*self._read())()
+        to_the_end(receiver.prepare(*self._read()))
 
     def averaged_state_dict(self, full: bool = False, device: Device = None) -> dict[str, Any]:
         """A copy of the plain model's state dict, with the average for every tracked tensor.
@@ -248,9 +252,13 @@ class EMA(Driven):
         self._refuse_inside_applied("reset()")
         binding = self._bind()
         feed = self._prepare_feed(binding)
-        binding.run(COPY)
-        feed()
-        self._timeline.step, self._source = 0, self._own
+
+        def commit() -> None:
+            binding.run(COPY)
+            feed()
+            self._timeline.step, self._source = 0, self._own
+
+        to_the_end(commit)
 
     def to(self, device: Device) -> "EMA":
         """Keeps the average on `device`. With None it follows the model again, as at first."""
@@ -264,7 +272,7 @@ class EMA(Driven):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Restores the average, the step and the timing, or raises and changes nothing."""
-        self._prepare_load(state_dict)()
+        to_the_end(self._prepare_load(state_dict))
 
     def _prepare_load(self, state_dict: Mapping[str, Any]) -> Callable[[], None]:
         self._refuse_inside_applied("load_state_dict()")

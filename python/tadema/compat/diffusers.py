@@ -1,6 +1,7 @@
 """Drop-in for `diffusers.training_utils.EMAModel`."""
 
 from collections.abc import Iterable
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from tadema_kernels.rate import Rate
 
+from ..interrupts import to_the_end
 from ..schedules import Schedule
 from ._counting import optional_schedule, scheduled_decay, weight_of
 from ._extras import needs_extra
@@ -66,17 +68,20 @@ class EMAModel(training_utils.EMAModel):
         super().pin_memory()
 
     def copy_to(self, parameters: Iterable[Tensor]) -> None:
-        copy_into(list(parameters), self.shadow_params, "the average")
+        to_the_end(partial(copy_into, list(parameters), self.shadow_params, "the average"))
 
     def restore(self, parameters: Iterable[Tensor]) -> None:
         if self.temp_stored_params is None:
             raise RuntimeError("there is nothing to restore; call store() first")
-        copy_into(list(parameters), self.temp_stored_params, "the stored copy")
+        to_the_end(partial(copy_into, list(parameters), self.temp_stored_params, "the stored copy"))
         self.temp_stored_params: Any = None
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.shadow_params and state_dict.get("shadow_params") is not None:
             check_saved(state_dict["shadow_params"], self.shadow_params)
+        to_the_end(partial(self._load, state_dict))
+
+    def _load(self, state_dict: dict[str, Any]) -> None:
         with undone_on_error(self):
             super().load_state_dict(state_dict)
         self._update = ReleasingUpdater()  # the new shadows may be laid out differently

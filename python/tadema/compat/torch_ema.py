@@ -1,7 +1,7 @@
 """Drop-in for `torch_ema.ExponentialMovingAverage`."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tadema_kernels.rate import Rate
 
+from ..interrupts import Action, Swap, to_the_end
 from ..schedules import Adaptive, Schedule, weight_at
 from ._counting import Rates, optional_schedule, weight_of
 from ._extras import needs_extra
@@ -67,36 +68,45 @@ class ExponentialMovingAverage(torch_ema.ExponentialMovingAverage):  # type: ign
         self.num_updates = step
 
     def copy_to(self, parameters: Parameters = None) -> None:
-        copy_into(self._get_parameters(parameters), self.shadow_params, "the average")
+        live = self._get_parameters(parameters)
+        to_the_end(partial(copy_into, live, self.shadow_params, "the average"))
 
     def restore(self, parameters: Parameters = None) -> None:
         if self.collected_params is None:
             raise RuntimeError("there is nothing to restore; call store() first")
-        copy_into(self._get_parameters(parameters), self.collected_params, "the stored copy")
+        live = self._get_parameters(parameters)
+        to_the_end(partial(copy_into, live, self.collected_params, "the stored copy"))
 
-    @contextmanager
-    def average_parameters(self, parameters: Parameters = None) -> Iterator[None]:
+    def average_parameters(self, parameters: Parameters = None) -> Swap:
+        return Swap(partial(self._prepare_swap, parameters))
+
+    def _prepare_swap(self, parameters: Parameters) -> tuple[Action, Action]:
         live = self._get_parameters(parameters)
         nested, outer = self._applied, self.collected_params if self._applied else None
         with torch.no_grad():
             self.store(live)
         # Held here, since a store() or a load inside the block replaces the attribute.
         stored: Any = self.collected_params
-        try:
+
+        def enter() -> None:
             self.copy_to(live)
             self._applied = True
-            yield
-        finally:
+
+        def leave() -> None:
             self._applied, self.collected_params = nested, stored
             self.restore(live)
             if nested:
                 self.collected_params = outer
 
+        return enter, leave
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        saved = state_dict["shadow_params"]
-        check_saved(saved, self.shadow_params)
+        check_saved(state_dict["shadow_params"], self.shadow_params)
         self._require_count(state_dict["num_updates"])
-        before = self.shadow_params
+        to_the_end(partial(self._load, state_dict, self.shadow_params))
+
+    def _load(self, state_dict: dict[str, Any], before: list[Tensor]) -> None:
+        saved = state_dict["shadow_params"]
         with undone_on_error(self):
             super().load_state_dict(state_dict)
         # The original casts to the model's dtype, which would round an fp32 average of bf16.
