@@ -1,6 +1,7 @@
 """Runs the kernel tests again under AddressSanitizer and UBSan, which also checks alignment.
 
-That covers the table builder, the CPU kernel, and the CUDA kernel's threads run on the host.
+That covers the table builder, the CPU kernel, and the CUDA kernel's threads run on the host. With
+TADEMA_TEST_EFFORT set, the table builder's fuzzing among them becomes a longer campaign.
 """
 
 import re
@@ -41,3 +42,4 @@ def test_the_kernel_tests_pass_under_the_sanitizers(tmp_path):
     ]
     output = run_python("-m", "pytest", *arguments, cwd=ROOT, env=environment)
     assert len(re.findall(r"cuda-on-host.* PASSED", output)) > 100
+    assert len(re.findall(r"test_hostile_lists.* PASSED", output)) == 6
