@@ -1,0 +1,69 @@
+"""Faults of addressing that would otherwise show only on a GPU, or in gigabytes of tensors."""
+
+import struct
+
+import pytest
+import torch
+from support import FLOATS, assert_same
+
+from tadema_kernels import rules
+from tadema_kernels.lists import Lists
+from tadema_kernels.plan import Plan
+from tadema_kernels.rate import Rate
+from tadema_kernels.step import Step
+
+BLOCK = 4096  # kBlockElements
+
+
+def test_elements_past_2_to_the_32(kernel, tmp_path):
+    if kernel.device != "cpu":
+        pytest.skip("needs memory that costs nothing until it is touched")
+    skipped, rest = 2**32, 2 * BLOCK + 3
+
+    def sparse_file(name):
+        path = tmp_path / name
+        tensor = torch.from_file(str(path), True, skipped + rest, dtype=torch.bfloat16)
+        path.unlink()
+        return tensor
+
+    shadow, param = sparse_file("shadow"), sparse_file("param")
+    param[:rest], param[skipped:] = 2, 1
+    (whole,) = Plan(kernel.backend).read(Lists.of_pairs((shadow,), (param,))).launchers
+    # With the row's first block and byte moved below 0, a launch begins at element `skipped`.
+    rows = whole.rows
+    blocks, traffic = skipped // BLOCK, rows.traffic // len(shadow) * skipped
+    words = struct.pack("=qq", -blocks, -traffic) + rows.words[16:]
+    end = rows._replace(words=words, blocks=rows.blocks - blocks, traffic=rows.traffic - traffic)
+    type(whole)(whole.module, end)(Rate(0.25), None)
+    assert_same(shadow[skipped:], kernel.full(rest, 0.25, torch.bfloat16))
+    assert not shadow[:rest].any()
+
+
+@pytest.mark.parametrize("kernel", ["triton"], indirect=True)
+def test_triton_is_promised_only_true_alignments(kernel, monkeypatch):
+    """The interpreter ignores `tl.multiple_of`. On a GPU a false one is a misaligned access."""
+    if not kernel.interpreted:
+        pytest.skip("the GPU checks this itself")
+    from tadema_kernels.triton_backend.element import pointer
+
+    promises = []
+
+    def checked_pointer(address, dtype, aligned):
+        if aligned:
+            promises.append(bool(address % 16 == 0))
+        return pointer(address, dtype, aligned)
+
+    monkeypatch.setattr("tadema_kernels.triton_backend.kernel.pointer", checked_pointer)
+    for dtype in FLOATS[1:3]:
+        offset = 8 // dtype.itemsize  # half an access
+        for odd in range(4):  # the one array that starts off the boundary
+            shadow, param, grad, state = (
+                kernel.full(BLOCK + offset, 1, dtype)[offset * (i == odd) :][:BLOCK]
+                for i in range(4)
+            )
+            states = ((state,), (None,), (None,))
+            lists = Lists(((shadow,),), (param,), bytes(1), (), states, (grad,), bytes(16))
+            step = Step(rules.sgd, [(0.5, 0, False, False, 0.5, 0, False, 0)], torch.ones(1))
+            plan = Plan("triton")
+            plan.run(plan.read(lists), lists, Rate(0.25), step)
+    assert set(promises) == {True}
