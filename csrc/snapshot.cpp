@@ -79,7 +79,8 @@ bool Snapshot::still_describes(const View& view, PyObject* object, bool alive) c
     if (now.shape[d] != shape(view)[d] || now.strides[d] != strides(view)[d]) return false;
   }
   // Not even an equal address shows that this is the object last seen, unless that was kept alive.
-  return alive ||
+  // `p.data = p.data.conj()` changes nothing else, so complex tensors are always asked.
+  return (alive && view.dtype.code != dlpack::kComplex) ||
          view.plain == ((view.plain || has_memory(object, view)) && !is_lazy_view(object, view));
 }
 
@@ -116,7 +117,8 @@ Snapshot::Snapshot(const std::vector<PyObject*>& objects, const Snapshot* previo
     for (int d = 0; d < tensor.ndim; ++d) view.numel *= tensor.shape[d];
     dims_.insert(dims_.end(), tensor.shape, tensor.shape + tensor.ndim);
     dims_.insert(dims_.end(), tensor.strides, tensor.strides + tensor.ndim);
-    const bool known = old && old->plain && old->object == object && old->data == view.data;
+    const bool known = old && old->plain && old->object == object && old->data == view.data &&
+                       view.dtype.code != dlpack::kComplex;
     view.plain = known || (has_memory(object, view) && !is_lazy_view(object, view));
   }
 }

@@ -90,7 +90,7 @@ def _check_overlaps(
         shadow, param = shadows[i], params[i]
         if _repeats_elements(shadow):
             raise ValueError(f"{label(i, True)} overlaps itself, as an expanded tensor does")
-        places = [(t.data_ptr(), t.stride(), t.dtype) for t in (shadow, param)]
+        places = [(t.data_ptr(), t.squeeze().stride(), t.dtype) for t in (shadow, param)]
         if shadow.numel() and places[0] != places[1]:
             extents += [
                 (str(t.device), t.data_ptr(), t.data_ptr() + t.nbytes, i, written)

@@ -30,6 +30,8 @@ def _split(tensors: list[Tensor], limit: int) -> Iterator[list[Tensor]]:
 
 def pieces(*tensors: Tensor, limit: int | None = None) -> Iterator[list[Tensor]]:
     """Matching views, never 0-d, that cover the tensors in the order of the first one's memory."""
+    # torch would take a stride that differs on a dimension of size 1 for a partial overlap.
+    tensors = tuple(tensor.squeeze() for tensor in tensors)
     lead = tensors[0]
     order = sorted(range(lead.dim()), key=lead.stride, reverse=True)
     # Only a copy gets here with an expanded destination, which torch refuses to write whole.

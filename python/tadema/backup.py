@@ -1,12 +1,14 @@
 """Keeps a model's live values safe while it holds the average."""
 
+from contextlib import suppress
+
 import torch
 from torch import Tensor
 
 from tadema_kernels.checks import check_tensor
 
-from .copying import Copier, allocate_like
-from .inventory import Entry, Inventory
+from .copying import Copier, allocate_all, allocate_like
+from .inventory import Inventory
 from .selection import listed
 from .shadows import Binding
 
@@ -30,35 +32,37 @@ class Backup:
         self, binding: Binding, device: torch.device | str | int | None, backend: str | None
     ) -> None:
         inventory: Inventory = binding.inventory
-        tracked = set(binding.picked)
-        self._saved: list[tuple[Entry, Tensor, torch.device]] = [
-            (entry, tensor, tensor.device)
-            for i, (entry, tensor) in enumerate(
-                zip(inventory.entries, inventory.tensors, strict=True)
-            )
-            if i in tracked or (entry.is_buffer and _has_plain_values(tensor))
-        ]
+        entries, tensors, tracked = inventory.entries, inventory.tensors, set(binding.picked)
+        others = [i for i, entry in enumerate(entries) if entry.is_buffer and i not in tracked]
+        others = [i for i in others if _has_plain_values(tensors[i])]
+        self._places = binding.picked + others
+        self._live = binding.live + tuple(tensors[i] for i in others)
+        self._names = binding.names + [entries[i].names[0] for i in others]
         self._inventory, self._backend = inventory, backend
         place = None if device is None else torch.device(device)
         if place is not None and place.type == "meta":
             raise ValueError("a backup on the meta device would lose the live weights")
-        live = [tensor for _, tensor, _ in self._saved]
-        self._values = [allocate_like(tensor, device=place) for tensor in live]
-        names = [entry.names[0] for entry, _, _ in self._saved]
-        Copier(backend, "the backup", "the model")(self._values, live, names)
+        self._values = allocate_all(self._live, device=place)
+        Copier(backend, "the backup", "the model")(self._values, self._live, self._names)
 
     def restore(self) -> None:
         """Safe to repeat. A cast or move made in the meantime stays, and gets the live values."""
         now = self._inventory.current()
+        copy = Copier(self._backend, "the model", "the backup")
+        if now is self._inventory:
+            with suppress(ValueError):  # a tensor was resized in place; nothing has been written
+                copy(self._live, self._values, self._names)
+                return now.forget_derived()
         writes: list[tuple[Tensor, Tensor, str]] = []
         homeless: dict[str, Tensor] = {}
-        for (entry, tensor, device), value in zip(self._saved, self._values, strict=True):
+        entries = map(self._inventory.entries.__getitem__, self._places)
+        for entry, tensor, value in zip(entries, self._live, self._values, strict=True):
             present = [now.index[name] for name in entry.names if name in now.index]
             if not present:
                 homeless.update(dict.fromkeys(entry.names, value))
                 continue
             if tensor.shape != value.shape:  # resized in place
-                tensor.data = allocate_like(value, device=device)
+                tensor.data = allocate_like(value, device=tensor.device)
             writes.append((tensor, value, entry.names[0]))
             for i in present:
                 if now.tensors[i] is tensor:
@@ -70,7 +74,7 @@ class Backup:
                         owner[key] = tensor
         if writes:
             targets, values, names = zip(*writes, strict=True)
-            Copier(self._backend, "the model", "the backup")(targets, values, names)
+            copy(targets, values, names)
         now.forget_derived()
         if homeless:
             raise NotRestoredError(homeless)

@@ -159,9 +159,12 @@ class EMA(Driven):
 
     def _update(self, skip: Tensor | None, model: Model | None = None) -> None:
         tick, rate = self._begin(skip)
-        if rate.skips and tick.sync.skips:
+        if not rate.weight and rate.skips and tick.sync.skips:
             return self._finish(tick, self._own if model is None else self._look_at(model))
         source = self._look_at(model)
+        if self._target is None and tick.sync is SKIP and self._shadows.repeat(source, rate):
+            self._timeline.step, self._source = tick.step, source
+            return
         binding = self._shadows.bind(source)
         feed = self._prepare_feed(binding)
         binding.run(rate)
@@ -200,9 +203,12 @@ class EMA(Driven):
                 return to_the_end(partial(self._sync, tick, source, binding))
         self._timeline.step, self._source = tick.step, source
 
+    def _write_into_model(self, binding: Binding, rate: Rate = COPY) -> None:
+        self._into_model(binding.live, binding.shadows, binding.names, rate)
+        binding.inventory.forget_derived()
+
     def _sync(self, tick: Tick, source: Inventory, binding: Binding) -> None:
-        self._into_model(binding.live, binding.shadows, binding.names, tick.sync)
-        source.forget_derived()
+        self._write_into_model(binding, tick.sync)
         self._timeline.step, self._source = tick.step, source
 
     def applied(self, backup_device: Device = None) -> Swap:
@@ -216,8 +222,7 @@ class EMA(Driven):
 
         def enter() -> None:
             self._applied = depth + 1
-            self._into_model(binding.live, binding.shadows, binding.names)
-            self._own.forget_derived()
+            self._write_into_model(binding)
 
         def leave() -> None:
             self._applied = depth
@@ -229,7 +234,7 @@ class EMA(Driven):
         """Overwrites the tracked tensors of `model`, by default the EMA's own, with the average."""
         if model is None or model is self._own.model:
             self._refuse_inside_applied("copy_to() on the EMA's own model")
-            model = self._own.model
+            return to_the_end(partial(self._write_into_model, self._read()[1]))
         receiver = Receiver(model, "the destination", self._backend, spare_live=False)
         to_the_end(receiver.prepare(*self._read()))
 

@@ -10,6 +10,7 @@ from tadema_kernels.rate import MAX_SHADOWS
 from . import checkpoint
 from .driven import Driven, Owner
 from .ema import EMA
+from .interrupts import to_the_end
 from .inventory import Model
 from .joint import JointUpdate
 from .schedules import Schedule
@@ -80,5 +81,10 @@ class EMAGroup(Driven):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Restores every member, or raises and changes none."""
         states = checkpoint.decode_group(state_dict, len(self))
-        for commit in list(map(EMA._prepare_load, self, states)):
-            commit()
+        commits = list(map(EMA._prepare_load, self, states))
+
+        def commit_all() -> None:
+            for commit in commits:
+                commit()
+
+        to_the_end(commit_all)

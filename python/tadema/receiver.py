@@ -1,6 +1,6 @@
 """Writes the average into a model: a teacher at every update, or any model for `copy_to`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 
@@ -11,6 +11,14 @@ from .copying import Copier, fits
 from .inventory import Inventory, Model
 from .selection import listed, require_same_names
 from .shadows import Binding, Shadows
+
+Pairs = tuple[Sequence[Tensor], Sequence[Tensor], Sequence[str]]  # targets, shadows and names
+
+
+def _are_twins(one: Inventory, other: Inventory) -> bool:
+    """Whether they have the same names and ties, in the same places."""
+    kinds = [[entry.is_buffer for entry in inventory.entries] for inventory in (one, other)]
+    return one.index == other.index and kinds[0] == kinds[1]
 
 
 def _address(tensor: Tensor) -> int:
@@ -30,10 +38,12 @@ class Receiver:
         self._spare_live = spare_live
         self._copy = Copier(backend, where)
         self._paired_with: tuple[Inventory, tuple[Tensor, ...]] | None = None
-        self._lists: tuple[list[Tensor], list[Tensor], list[str]] = ([], [], [])
+        self._lists: Pairs = ([], [], [])
 
-    def _pair(self, shadows: Shadows, binding: Binding) -> None:
+    def _pair(self, shadows: Shadows, binding: Binding) -> Pairs:
         inventory, live = self._inventory, binding.inventory
+        if not self._spare_live and _are_twins(inventory, live):
+            return [inventory.tensors[i] for i in binding.picked], binding.shadows, binding.names
         picked, _ = shadows.match(inventory, self._where)
         # `match` takes any trainable tensor as newly unfrozen, which only the live model's can be.
         names = {i: inventory.entries[i].names[0] for i in picked}
@@ -52,15 +62,15 @@ class Receiver:
         if not pairs:
             raise ValueError(f"{self._where} has no tensor of its own: all are the live model's")
         targets = [inventory.tensors[i] for i in pairs]
-        self._lists = (targets, list(pairs.values()), [names[i] for i in pairs])
-        self._paired_with = (inventory, binding.shadows)
+        return targets, list(pairs.values()), [names[i] for i in pairs]
 
     def prepare(self, shadows: Shadows, binding: Binding) -> Callable[[], None]:
         """Checks the pairs, and returns the function that writes them."""
         self._inventory = self._inventory.current()
         known = self._paired_with
         if known is None or known[0] is not self._inventory or known[1] is not binding.shadows:
-            self._pair(shadows, binding)
+            self._lists = self._pair(shadows, binding)
+            self._paired_with = (self._inventory, binding.shadows)
         copy = self._copy.prepare(*self._lists)
 
         def write() -> None:

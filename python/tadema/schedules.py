@@ -6,7 +6,7 @@ The built-in ones also take a tensor of counts, and are saved in checkpoints.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor
@@ -209,3 +209,8 @@ def weight_at(schedule: Any, t: int) -> float:
     if isinstance(decay, Tensor) and decay.numel() == 1:
         decay = decay.item()
     return 1 - checked_number(f"the schedule's decay at t={t}", decay, 0, 1)
+
+
+def weigher(schedule: Any) -> Callable[[int], float]:
+    """`weight_at` for one schedule, with the fewest calls."""
+    return schedule._weight if is_built_in(schedule) else partial(weight_at, schedule)

@@ -1,6 +1,8 @@
 """Counts the updates, and turns the count into the rate of each one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ from tadema_kernels.functional import is_capturing
 from tadema_kernels.rate import COPY, SKIP, Rate
 from tadema_kernels.scalars import checked_count
 
-from .schedules import Schedule, is_built_in, weight_at
+from .schedules import Schedule, is_built_in, weigher
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,10 @@ class Timing:
                 "training steps that the average has not seen would be overwritten"
             )
 
+    @cached_property
+    def weigh(self) -> Callable[[int], float]:
+        return weigher(self.schedule)
+
 
 @dataclass(slots=True)
 class Tick:
@@ -48,9 +54,9 @@ def _host_tick(timing: Timing, step: int) -> Tick:
         return Tick(COPY, SKIP, step)
     if t % timing.every:
         return Tick(SKIP, SKIP, step)
-    weight = weight_at(timing.schedule, t)
+    weight = timing.weigh(t)
     for skipped in range(t - timing.every + 1, t):
-        weight += (1 - weight) * weight_at(timing.schedule, skipped)
+        weight += (1 - weight) * timing.weigh(skipped)
     syncs = timing.sync_every and t % timing.sync_every == 0
     return Tick(Rate(weight, 0, step), COPY if syncs else SKIP, step)
 
@@ -132,4 +138,4 @@ class Timeline:
                 )
             if skip is not None and skip.item():
                 return Tick(SKIP, SKIP, self.step)
-        return _host_tick(self.timing, self.step + 1)
+        return _host_tick(self.timing, (self.step if self._on_device else self._base) + 1)

@@ -129,6 +129,16 @@ def loading():
     return lambda: ema.load_state_dict(saved), check
 
 
+def loading_a_group():
+    group = tadema.EMAGroup(Pair(), [0.5, 0.9])
+    saved = tadema.EMAGroup(Pair(2.0), [0.5, 0.9]).state_dict()
+
+    def check():
+        assert level(shadow for ema in group for shadow in ema.shadows.values()) in (0, 2)
+
+    return lambda: group.load_state_dict(saved), check
+
+
 def resetting():
     teacher = Pair()
     model, ema = started(target=teacher)
@@ -150,6 +160,7 @@ def resetting():
         syncing,
         overwriting,
         loading,
+        loading_a_group,
         resetting,
     ],
 )

@@ -334,3 +334,12 @@ def test_an_ema_built_in_inference_mode_works_outside_it():
         ema.update()
     assert_one_step(ema, model)
     assert not ema.shadows["weight"].is_inference()
+
+
+def test_a_parameter_that_becomes_a_conjugate_view_of_itself(device):
+    param = nn.Parameter(torch.full((3,), 1j))
+    ema = tadema.EMA([param], Constant(0.75))
+    ema.update()
+    param.data = param.data.conj()
+    ema.update()
+    assert ema.shadows["0"].tolist() == [0.5j] * 3

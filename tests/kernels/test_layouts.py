@@ -176,3 +176,10 @@ def test_a_tensor_of_over_2_to_the_31_elements(kernel):
     kernel.ema_update_([shadow], [param], 0.75)
     assert shadow[-1] == 0.5
     assert [bound.item() for bound in shadow[:-1].aminmax()] == [0.25, 0.25]
+
+
+def test_a_tensor_may_be_its_own_shadow_under_another_stride_of_a_single_row(engine):
+    param = engine.randn(1, 4)
+    before = param.clone()
+    engine.ema_update_([param.as_strided((1, 4), (9, 1))], [param], 0.5)
+    assert torch.equal(param, before)

@@ -1,7 +1,7 @@
 """Drop-in for `torch_ema.ExponentialMovingAverage`."""
 
 from collections.abc import Iterable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ with needs_extra("torch-ema"):
 __all__ = ["ExponentialMovingAverage"]
 
 Parameters = Iterable[Tensor] | None
+_warm_up = lru_cache(maxsize=16)(Adaptive)  # checking the decay would add half to a small update
 
 
 class ExponentialMovingAverage(torch_ema.ExponentialMovingAverage):  # type: ignore[misc]
@@ -63,7 +64,7 @@ class ExponentialMovingAverage(torch_ema.ExponentialMovingAverage):  # type: ign
             self._update(self.shadow_params, live, self._rates.next(weight_of(self.decay), None))
             return
         step = self.num_updates + 1
-        schedule = Adaptive(self.decay) if self.schedule is None else self.schedule
+        schedule = _warm_up(self.decay) if self.schedule is None else self.schedule
         self._update(self.shadow_params, live, Rate(weight_at(schedule, step), 0, step))
         self.num_updates = step
 
