@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*)
 
-.PHONY: demo test lint bench paper gpu-check clean
+.PHONY: demo test lint bench chart paper gpu-check clean
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/python examples/digits.py
@@ -18,7 +18,12 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/clang-format --dry-run --Werror csrc/* tests/native/*.cpp
 
 bench: $(VENV)/.installed-dev
-	$(BIN)/pytest benchmarks -q $(ARGS)
+	mkdir -p build
+	$(BIN)/pytest benchmarks -q --benchmark-json build/benchmarks.json $(ARGS)
+
+# The README's chart, from the last `make bench`.
+chart: $(VENV)/.installed-dev
+	$(BIN)/python scripts/plot_benchmarks.py build/benchmarks.json
 
 paper: $(VENV)/.installed-paper
 	$(BIN)/python -m benchmarks.paper $(ARGS)

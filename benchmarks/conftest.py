@@ -1,6 +1,7 @@
 """Chooses the device, and prints the results as Markdown tables."""
 
 from collections import defaultdict
+from statistics import geometric_mean
 
 import pytest
 import torch
@@ -49,3 +50,6 @@ def record(benchmark):
 def pytest_terminal_summary(terminalreporter):
     for title, rows in _tables.items():
         terminalreporter.write_line(f"\n{title}\n\n{tabulate(rows, 'keys', 'github', intfmt=',')}")
+        if title.startswith("Architectures") and all(row.get("lead") for row in rows):
+            mean = geometric_mean(row["lead"] for row in rows)
+            terminalreporter.write_line(f"\nGeometric mean of the lead: {mean:.2f}")

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from tadema_kernels.dtensor import is_dtensor
 
 from .copying import Copier, allocate_all, allocate_like, whole
-from .inventory import plain_name
+from .inventory import plain_names
 from .shadows import Binding, Device
 
 
@@ -42,16 +42,18 @@ def copy_state(
     for value in state.values():
         if id(value) not in copies and isinstance(value, Tensor):
             plain = whole(value) if full else value
-            copies[id(value)] = plain.detach().to(place, copy=True)
+            plain = plain.detach()
+            copies[id(value)] = plain.clone() if place is None else plain.to(place, copy=True)
         copies.setdefault(id(value), value)
 
     model = binding.inventory.model
     if not isinstance(model, nn.Module):
         return {name: copies[id(value)] for name, value in state.items()}
-    result: Any = OrderedDict(
-        (plain_name(model, name), copies[id(value)]) for name, value in state.items()
-    )
+    values = map(copies.__getitem__, map(id, state.values()))
+    result: Any = OrderedDict(zip(plain_names(model, state), values, strict=True))
     # The modules' format versions. A wrapped module comes after its wrapper, and so wins.
     versions = getattr(state, "_metadata", {})
-    result._metadata = OrderedDict((plain_name(model, k), v) for k, v in versions.items())
+    result._metadata = OrderedDict(
+        zip(plain_names(model, versions), versions.values(), strict=True)
+    )
     return result  # type: ignore[no-any-return]

@@ -51,10 +51,12 @@ def _list_modules(
             _list_modules(child, prefix if unnamed else f"{prefix}{key}.", modules, prefixes)
 
 
-def plain_name(model: nn.Module, name: str) -> str:
-    """A key of `model.state_dict()` as it would be without DDP, compile and checkpoint wrappers."""
-    if "mod" not in name:  # as every wrapper's key has
-        return name
+def plain_names(model: nn.Module, names: Iterable[str]) -> list[str]:
+    """State-dict keys as they would be without DDP, compile and checkpoint wrappers."""
+    return [_plain_name(model, n) if "module" in n or "_orig_mod" in n else n for n in names]
+
+
+def _plain_name(model: nn.Module, name: str) -> str:
     module: nn.Module | None = model
     kept = []
     for key in name.split("."):

@@ -14,7 +14,7 @@ from tadema_kernels.dtensor import is_dtensor
 from tadema_kernels.functional import is_capturing
 from tadema_kernels.lists import Lists, Tensors
 from tadema_kernels.plan import Plan, Work
-from tadema_kernels.rate import Rate
+from tadema_kernels.rate import COPY, Rate
 
 from . import fsdp
 from .copying import Copier, allocate_all, allocate_like, fits, unusual
@@ -263,10 +263,12 @@ class Shadows:
         self._binding, self._plan = None, Plan(self._plan.backend, holding=True)
         self._refit(shadows, entries, live)
         new = [i for i in range(len(live)) if i not in shadows]
+        at_first = not self.by_name  # then the update's own table can fill them all
         if new:
             sources = [live[i] for i in new]
             made = self._allocate([entries[i] for i in new], sources)
-            self._fill(made, sources, [names[i] for i in new])
+            if not at_first:
+                self._fill(made, sources, [names[i] for i in new])
             shadows.update(zip(new, made, strict=True))
             self.by_name.update({name: shadows[i] for i in new for name in entries[i].names})
 
@@ -277,6 +279,8 @@ class Shadows:
             inventory, picked, waiting, names, lists, list(map(_dtype, live)), self._plan, work
         )
         self._plan.check(work, lists, binding.label)
+        if at_first:
+            binding.run(COPY)
         self._binding = binding
         return binding
 

@@ -1,22 +1,36 @@
-"""Every Python block in the docs runs, and every link between them leads somewhere."""
+"""Every code block in the docs runs, and every link between them leads somewhere."""
 
+import os
 import re
+import sys
+from pathlib import Path
 
 import pytest
-from support import ROOT
+from support import ROOT, run
 
 PAGES = {str(p.relative_to(ROOT)): p for p in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 BLOCKS = {
-    f"{name}-{i}": code
+    name: re.findall(r"```(\w*)\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
     for name, page in sorted(PAGES.items())
-    for i, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
 }
+# test_install.py really installs. The targets of `make` take minutes, and one runs this test.
+REHEARSE = (
+    f'make() {{ command make --dry-run -C "{ROOT}" "$@"; }}; pip() {{ [ "$*" = "install ." ]; }}'
+)
 
 
-@pytest.mark.parametrize("name", BLOCKS)
-def test_a_code_block_runs(name, tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", [name for name in BLOCKS if BLOCKS[name]])
+def test_the_code_blocks_run(name, tmp_path, monkeypatch):
+    """In one folder and in order, as a reader would run them, but each on its own."""
     monkeypatch.chdir(tmp_path)
-    exec(compile(BLOCKS[name], name, "exec"), {"__name__": "docs"})
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    for language, code in BLOCKS[name]:
+        if language == "python":
+            exec(compile(code, name, "exec"), {"__name__": "docs"})
+        else:
+            assert language == "sh"
+            run("bash", "-ec", f"{REHEARSE}\n{code}", env={"PATH": path})
 
 
 @pytest.mark.parametrize("name", sorted(PAGES))
