@@ -46,6 +46,8 @@ def batches(
                 yield arrived()
                 used = 0
             staged = buffer[used : used + source.nbytes].view(source.dtype).view(source.shape)
-            batch.append((target, staged.copy_(source, non_blocking=True), copied))
+            # torch would apply a lazy view's sign on the host, before the values have arrived.
+            staged.copy_(source.resolve_conj().resolve_neg(), non_blocking=True)
+            batch.append((target, staged, copied))
             used += -(-source.nbytes // _ALIGNMENT) * _ALIGNMENT
     yield arrived()

@@ -1,5 +1,7 @@
 """An average kept on the CPU, fed through a bounded buffer."""
 
+import gc
+
 import pytest
 import torch
 from support import assert_near, assert_same, clones, fill, perturb, small_cnn, to_numpy
@@ -51,6 +53,7 @@ def test_batches_round_with_bits_of_their_own(small_buffer):
 def test_an_offloaded_average_takes_no_gpu_memory_and_idles_between_updates():
     model = fill(small_cnn().cuda(), 0)
     on_gpu = tadema.EMA(model, every=3)
+    gc.collect()  # or earlier tests' tensors could be freed between the two readings
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     ema = tadema.EMA(model, every=3, device="cpu")
@@ -66,3 +69,15 @@ def test_an_offloaded_average_takes_no_gpu_memory_and_idles_between_updates():
     assert_same(dict(ema.shadows), dict(on_gpu.shadows))
     with ema.applied():
         assert_near(model[0].weight, to_numpy(on_gpu.shadows["0.weight"]))
+
+
+@pytest.mark.gpu
+def test_lazy_views_arrive_with_their_sign_and_reach_the_kernel(monkeypatch):
+    number = torch.full((100,), 1 + 2j, device="cuda")
+    params = [number.conj(), torch._neg_view(number)]
+    shadows = [torch.zeros_like(number, device="cpu") for _ in params]
+    monkeypatch.setattr("tadema_kernels.plan.update_pair", None)  # pinned memory is no leftover
+    for _ in range(2):  # the second has its buffer already, and is not held up by making it
+        torch.cuda._sleep(50_000_000)
+        tk.ema_update_(shadows, params, 0.0)
+        assert [shadow[-1].item() for shadow in shadows] == [1 - 2j, -1 - 2j]
