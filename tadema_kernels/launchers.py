@@ -100,6 +100,5 @@ class TritonLauncher(GpuLauncher):
             super().__call__(rate, step)
 
     def _launch(self, table: Tensor, rate: Rate, step: DeviceStep | None, stream: int) -> None:
-        self.module.launch(
-            table, self.rows, rate, step
-        )  # Triton takes torch's current stream itself
+        # Triton takes torch's current stream itself.
+        self.module.launch(table, self.rows, rate, step)

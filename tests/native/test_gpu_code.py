@@ -58,4 +58,6 @@ def test_the_triton_kernel(arch, tmp_path):
         assert re.search(r"st\.global\.v4\.b32", ptx)
         assert ".shared" not in ptx.replace(".extern .shared", "")
         assert not re.search(r"fma\.rn\.f32|\.approx\.f32|div\.full", ptx)
+        # A magnitude is only compared with, or added to, numbers that a denormal cannot affect.
+        assert set(re.findall(r"(\w+)[.\w]*\.ftz\.f32", ptx)) <= {"abs"}
         assert_wide_and_unspilled(tmp_path / f"{variant}.cubin", loads=2 * kinds, stores=kinds)
