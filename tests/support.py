@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +43,19 @@ def assert_same(actual, expected):
 
 def assert_near(actual, expected, tolerance=1e-6):
     np.testing.assert_allclose(to_numpy(actual), expected, rtol=tolerance, atol=tolerance)
+
+
+@contextmanager
+def no_sync():
+    """torch raises inside the block if the host waits for a GPU."""
+    if not torch.cuda.is_available():
+        yield
+        return
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 def clones(tensors):

@@ -63,7 +63,9 @@ def test_hybrid_meshes(kind, tmp_path):
 
 @pytest.mark.gpu
 def test_nccl_on_one_card(tmp_path):
-    run_scenarios(1, "cuda", tmp_path, ["fsdp", "fused_optimizers", "sharded_over_ranks"])
+    # The two left out expect refusals that take several ranks to bring about.
+    names = [name for name in EVERYWHERE if name not in ("functions_take_dtensors", "refusals")]
+    run_scenarios(1, "cuda", tmp_path, [*names, "save", "load"])
 
 
 shapes = st.lists(st.sampled_from([0, 1, 2, 3, 17, 64]), max_size=3).map(torch.Size)

@@ -1,13 +1,15 @@
 """What only a real card can show: launches, streams, graphs and devices."""
 
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import FLOATS, assert_near, assert_same, oracle_tanh, to_numpy
+from support import FLOATS, assert_near, assert_same, no_sync, oracle_tanh, to_numpy
 
 import tadema
 import tadema_kernels as tk
+from tadema.compat.swa_utils import AveragedModel
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("kernel", ["cuda", "triton"], indirect=True)]
 
@@ -17,7 +19,8 @@ def device_events(call):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         call()
         torch.cuda.synchronize()
-    return [e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+    on_card = (e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA)
+    return [event.name for event in on_card if not event.is_user_annotation]
 
 
 def captured(call):
@@ -48,16 +51,22 @@ def test_launch_count_is_one(kernel, count, record_property):
     assert_near(torch.cat(shadows), 0.75)
 
 
+def test_launch_count_of_a_group(kernel, record_property):
+    model = torch.nn.BatchNorm1d(8, device="cuda")
+    group = tadema.EMAGroup(model, [0.5, 0.9, 0.99], backend=kernel.backend)
+    group.update()
+    launches = [event for event in device_events(group.update) if "Memcpy" not in event]
+    record_property("launches", len(launches))
+    assert len(launches) == 1, launches
+
+
 def test_the_host_never_waits(kernel):
     model = torch.nn.BatchNorm1d(8, device="cuda")
     ema = tadema.EMA(model, backend=kernel.backend)
     shadows, params, step = [kernel.full(9, 0)], [kernel.full(9, 1)], kernel.full(1, 5)[0]
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_sync():
         kernel.tadema_update_(shadows, params, step)
         ema.update()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert_near(shadows[0], 1 - oracle_tanh(5))
 
 
@@ -74,6 +83,14 @@ def test_it_runs_in_the_order_of_the_current_stream(kernel):
             kernel.ema_update_([shadow], [param], 0.5)
         stream.synchronize()
         assert_near(shadow, expected)
+
+
+def test_a_thread_that_has_made_no_cuda_call(kernel):
+    shadow, param = kernel.full(5000, 0), kernel.full(5000, 1)
+    kernel.ema_update_([shadow], [param], 0.5)  # so the thread has nothing to do but launch
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(kernel.ema_update_, [shadow], [param], 0.5).result()
+    assert_near(shadow, 0.75)
 
 
 def test_a_graph_outlives_its_plan_and_reads_the_step(kernel):
@@ -123,6 +140,31 @@ def test_a_captured_ema_advances_its_schedule(kernel):
         remaining *= oracle_tanh(t, tau=2)
     assert ema.step == 7
     assert_near(ema.shadows["0"], 1 - remaining)
+
+
+def test_the_compilers_own_graphs_keep_no_table(kernel):
+    """They claim all memory that is allocated while they warm up."""
+    shadow, param, step = kernel.full(5000, 0), kernel.full(5000, 1), kernel.full(1, 200)[0]
+    for tensor in (shadow, param, step):  # as a module's are; else nothing would be captured
+        torch._dynamo.mark_static_address(tensor)
+
+    @torch.compile(mode="reduce-overhead", fullgraph=True)
+    def update():
+        tk.tadema_update_([shadow], [param], step.add_(1), backend=kernel.backend)
+        return shadow * 2
+
+    remaining = 1.0
+    for t in range(201, 206):
+        remaining *= oracle_tanh(t)
+        assert_near(update(), 2 * (1 - remaining))
+
+
+def test_a_drop_in_that_counts_on_the_host_is_refused_under_capture(kernel):
+    model = torch.nn.Linear(2, 2, device="cuda")
+    averaged = AveragedModel(model, device="cuda")
+    averaged.update_parameters(model)
+    with pytest.raises(RuntimeError, match="freeze the count"):
+        captured(lambda: (model.bias.data.add_(0), averaged.update_parameters(model)))
 
 
 def test_a_plain_callable_is_refused_under_capture(kernel):
@@ -233,10 +275,7 @@ def test_a_step_under_a_scaler_never_waits(kernel):
     param, ema, optimizer = optimized(kernel, "AdamW", fused=True)
     optimizer.grad_scale, optimizer.found_inf = kernel.full(1, 1)[0], kernel.full(1, 1)[0]
     optimizer.step()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_sync():
         optimizer.step()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert ema.step == 0
     assert_near(param, 1)
