@@ -1,12 +1,16 @@
-"""Each drop-in beside its own original, at the original's fastest setting."""
+"""Each drop-in beside its own original, at its fastest setting, and the callbacks' own cost."""
 
 from functools import partial
 from importlib import import_module
+from types import SimpleNamespace
 
 import peers
 import pytest
+import torch
 from models import build, randomise
 from race import race
+
+import tadema
 
 
 def averaged_model(compat, model):
@@ -81,3 +85,45 @@ def test_drop_in(benchmark, record, device, model_name, drop_in):
         "lead": round(theirs["original"] / ours, 2),
     }
     record("Drop-ins, fp32", row)
+
+
+def lightning_hooks(integration, model, optimizer, folder):
+    callback = integration.EMACallback()
+    trainer = SimpleNamespace(
+        is_global_zero=True, ckpt_path=None, strategy=None, optimizers=[optimizer]
+    )
+    callback.setup(trainer, model, "fit")
+    callback.on_train_start(trainer, model)
+    return callback, partial(callback.on_train_batch_start, trainer), callback.on_train_batch_end
+
+
+def transformers_hooks(integration, model, optimizer, folder):
+    callback, library = integration.EMACallback(), import_module("transformers")
+    on_cpu = next(model.parameters()).is_cpu
+    arguments = library.TrainingArguments(str(folder), use_cpu=on_cpu, report_to=[])
+    library.Trainer(model, arguments, callbacks=[callback], optimizers=(optimizer, None))
+    hooks = (callback.on_step_begin, callback.on_optimizer_step)
+    return callback, *(partial(hook, arguments, None, None) for hook in hooks)
+
+
+CALLBACKS = {"lightning": lightning_hooks, "transformers": transformers_hooks}
+
+
+@pytest.mark.parametrize("trainer", CALLBACKS)
+def test_callback(benchmark, record, device, trainer, tmp_path):
+    """The hooks of one training step, around an optimizer that has nothing to do."""
+    integration = pytest.importorskip(f"tadema.integrations.{trainer}", exc_type=ImportError)
+    model = build("MobileNetV3-Small", device)
+    optimizer, bare = (torch.optim.SGD([next(model.parameters())]) for _ in range(2))
+    callback, before, after = CALLBACKS[trainer](integration, model, optimizer, tmp_path)
+    ema = tadema.EMA(model)
+    randomise(model)
+    rivals = {"direct": [lambda: (bare.step(), ema.update())]}
+    ours, times = race(benchmark, device, lambda: (before(), optimizer.step(), after()), rivals)
+    assert callback.ema.step > 0
+    row = {
+        "trainer": trainer,
+        "callback µs": round(ours * 1e6),
+        "EMA.update() µs": round(times["direct"] * 1e6),
+    }
+    record("Callbacks, MobileNetV3-Small", row)

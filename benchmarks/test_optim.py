@@ -39,6 +39,9 @@ def test_step(benchmark, record, device, model_name, name):
     traffic = (step_bytes + 8) * sum(param.numel() for param in params)
     limit, limit_traffic = yardstick(traffic, device)
     rivals = {"torch": torchs_forms(name, params, options), "peer": updates}
+    if device == "cuda":
+        ema = tadema.EMA(model, backend="triton")
+        rivals["Triton"] = [getattr(tadema.optim, name)(params, lr=1e-6, **options, ema=ema).step]
     ours, times = race(
         benchmark, device, fused.step, {**rivals, "plain": [plain.step], "limit": [limit]}
     )
@@ -53,4 +56,31 @@ def test_step(benchmark, record, device, model_name, name):
         "added / peer": round((ours - times["plain"]) / times["peer"], 2),
         "% of limit": round(100 * traffic / ours / (limit_traffic / times["limit"])),
     }
+    if device == "cuda":
+        row["Triton with ema µs"] = round(times["Triton"] * 1e6)
     record(f"tadema.optim.{name}", row)
+
+
+@pytest.mark.parametrize("name", ["MobileNetV3-Small", "ResNet-50"])
+def test_step_under_a_scaler(benchmark, record, device, name):
+    """The scaler's own work is included. On a GPU, the count of updates is then on the device."""
+    model = build(name, device)
+    params = list(model.parameters())
+    ours = tadema.optim.AdamW(params, 1e-6, fused=True, ema=tadema.EMA(model))
+    attached, plain = (torch.optim.AdamW(params, 1e-6, fused=True) for _ in range(2))
+    tadema.EMA(model).attach(attached)
+    for param in randomise(model).parameters():
+        param.grad = torch.randn_like(param)
+
+    def scaled(optimizer):
+        scaler = torch.amp.GradScaler(device, growth_interval=10**9)
+        scaler.scale(torch.ones((), device=device))  # makes its state
+        # Each step unscales the gradients. A scale near 1 keeps them from becoming denormal.
+        scaler.update(1 + 2.0**-20)
+        return lambda: (scaler.step(optimizer), scaler.update())
+
+    rivals = {"attached to torch's": [scaled(attached)], "torch's alone": [scaled(plain)]}
+    seconds, times = race(benchmark, device, scaled(ours), rivals)
+    times = {"with ema": seconds, **times}
+    row = {"model": name, **{f"{form} µs": round(s * 1e6) for form, s in times.items()}}
+    record("AdamW under a GradScaler", row)

@@ -1,4 +1,4 @@
-"""Sharded and very large models.
+"""Sharded, offloaded and very large models, and updates that are compiled or captured.
 
 An update talks to no other rank, so one process can play rank 0 of many, on torch's fake group.
 """
@@ -11,12 +11,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from models import build, layers, randomise
-from race import race
+from race import race, yardstick
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import tadema
+import tadema_kernels as tk
 
 
 @pytest.fixture
@@ -86,12 +87,66 @@ def test_time_and_memory_up_to_a_billion_parameters(benchmark, record, device, n
     model = layers(int(name), 4096, 4096, device) if name.isdigit() else build(name, device)
     ema = tadema.EMA(model)
     size = sum(param.numel() for param in randomise(model).parameters())
-    seconds, _ = race(benchmark, device, ema.update, {})
+    traffic = 3 * sum(shadow.nbytes for shadow in ema.shadows.values())
+    # The CPU's yardstick is as large as the job, and would double the memory needed.
+    limit = yardstick(traffic, device) if device == "cuda" else None
+    seconds, times = race(benchmark, device, ema.update, {"limit": [limit[0]]} if limit else {})
     row = {
         "model": f"{name} x Linear(4096, 4096)" if name.isdigit() else name,
         "parameters": size,
-        "ms": round(seconds * 1e3, 1),
-        "ps a parameter": round(seconds / size * 1e12),
+        "ms": round(seconds * 1e3, 3 if device == "cuda" else 1),
+        "ps a parameter": round(seconds / size * 1e12, 2 if device == "cuda" else None),
         "memory / shadows": round(memory, 4),
     }
+    if limit:
+        row["% of limit"] = round(100 * traffic / seconds / (limit[1] / times["limit"]))
     record("Time and memory, fp32", row)
+
+
+@pytest.mark.parametrize("name", ["MobileNetV3-Small", "ResNet-50"])
+def test_offload(benchmark, record, device, name):
+    """The link's limit is one copy of the same bytes into pinned memory."""
+    if device == "cpu":
+        pytest.skip("offload needs a GPU")
+    model = build(name, device)
+    ema = tadema.EMA(model, device="cpu")
+    size = sum(tensor.nbytes for tensor in randomise(model).state_dict().values())
+    source = torch.empty(size, dtype=torch.uint8, device=device)
+    pinned = torch.empty_like(source, device="cpu", pin_memory=source.is_cuda)
+    ours, times = race(benchmark, device, ema.update, {"link": [lambda: pinned.copy_(source)]})
+    row = {
+        "model": name,
+        "tadema µs": round(ours * 1e6),
+        "transfer µs": round(times["link"] * 1e6),
+        "% of link": round(100 * times["link"] / ours),
+    }
+    record("Offload, fp32", row)
+
+
+def replay_of(update):
+    update()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        update()
+    return graph.replay
+
+
+@pytest.mark.parametrize("name", ["MobileNetV3-Small", "ResNet-50"])
+def test_compiled_and_captured(benchmark, record, device, name):
+    model = build(name, device)
+    params = [param.detach() for param in model.parameters()]
+    shadows, decay = [torch.randn_like(p) for p in params], torch.tensor(0.999, device=device)
+    ema, captured = tadema.EMA(model), tadema.EMA(model)
+
+    def update():
+        tk.ema_update_(shadows, params, decay)
+
+    torch.compiler.reset()
+    forms = {"ema_update_": [update], "EMA.update()": [ema.update]}
+    if device == "cuda":
+        forms["EMA.update() replayed"] = [replay_of(captured.update)]
+    randomise(model)
+    ours, times = race(benchmark, device, torch.compile(update, fullgraph=True), forms)
+    times = {"ema_update_ compiled": ours, **times}
+    row = {"model": name, **{f"{form} µs": round(s * 1e6) for form, s in times.items()}}
+    record("torch.compile and CUDA graphs, fp32", row)

@@ -14,13 +14,15 @@ from tadema.schedules import PowerFunction
 
 WIDTHS = (0.05, 0.1)
 SNAPSHOTS, INTERVAL = 6, 2
+HAS_PEER = "ema-pytorch" in peers.INSTALLED  # without it, post-hoc averages are timed alone
 each_model = pytest.mark.parametrize("name", ["MobileNetV3-Small", "ResNet-50"])
 
 
 def row(name, ours, rivals, unit="µs"):
     scale = {"µs": 1e6, "ms": 1e3}[unit]
     times = {f"{who} {unit}": round(s * scale) for who, s in {"tadema": ours, **rivals}.items()}
-    return {"model": name, **times, "lead": round(min(rivals.values()) / ours, 2)}
+    lead = round(min(rivals.values()) / ours, 2) if rivals else None
+    return {"model": name, **times, "lead": lead}
 
 
 def in_turn(calls):
@@ -62,10 +64,10 @@ def test_posthoc_update(benchmark, record, device, name, tmp_path):
     """Between snapshots."""
     model = build(name, device)
     ours = our_recorder(model, tmp_path / "ours", 10**9)
-    theirs = their_recorder(model, tmp_path / "theirs", 10**9)
+    theirs = [their_recorder(model, tmp_path / "theirs", 10**9).update] if HAS_PEER else []
     randomise(model)
     update = partial(in_turn, [ours.group.update, ours.record])
-    times = race(benchmark, device, update, {"PostHocEMA": [theirs.update]})
+    times = race(benchmark, device, update, {"PostHocEMA": theirs} if theirs else {})
     record("Post-hoc update, two averages", row(name, *times))
 
 
@@ -78,6 +80,7 @@ def test_posthoc_synthesis(benchmark, record, name, tmp_path, monkeypatch):
     theirs = [
         their_recorder(model, tmp_path / str(dtype), INTERVAL, checkpoint_dtype=dtype)
         for dtype in (torch.float16, torch.float32)
+        if HAS_PEER
     ]
     for _ in range(SNAPSHOTS * INTERVAL):
         randomise(model)
@@ -85,7 +88,7 @@ def test_posthoc_synthesis(benchmark, record, name, tmp_path, monkeypatch):
     os.sync()  # or writing the files back would compete with the race
     synthesize = partial(tadema.posthoc.synthesize, ours.folder, width=0.2, progress=False)
     rivals = {"PostHocEMA": [partial(peer.synthesize_ema_model, sigma_rel=0.2) for peer in theirs]}
-    times = race(benchmark, "cpu", synthesize, rivals)
+    times = race(benchmark, "cpu", synthesize, rivals if theirs else {})
     record(f"Post-hoc synthesis, {SNAPSHOTS} snapshots of two averages", row(name, *times, "ms"))
     for path in tmp_path.glob("*/*"):  # gigabytes, which pytest would keep
         path.unlink()
