@@ -1,16 +1,13 @@
-"""Each drop-in beside its own original, at its fastest setting, and the callbacks' own cost."""
+"""Each drop-in beside its own original, at the original's fastest setting."""
 
 from functools import partial
 from importlib import import_module
-from types import SimpleNamespace
 
 import peers
 import pytest
-import torch
+from architectures import trainable
 from models import build, randomise
-from race import race
-
-import tadema
+from race import micros, race
 
 
 def averaged_model(compat, model):
@@ -23,7 +20,7 @@ def timm(compat, model):
 
 
 def diffusers(compat, model):
-    parameters = list(model.parameters())
+    parameters = trainable(model)
     ema = compat.EMAModel(parameters, peers.DECAY)
     return partial(ema.step, parameters), peers.diffusers(model)
 
@@ -34,7 +31,7 @@ def ema_pytorch(compat, model):
 
 
 def torch_ema(compat, model):
-    ema = compat.ExponentialMovingAverage(model.parameters(), peers.DECAY)
+    ema = compat.ExponentialMovingAverage(trainable(model), peers.DECAY)
     return ema.update, peers.torch_ema(model)
 
 
@@ -68,62 +65,28 @@ DROP_INS = {
 }
 
 
+def contenders(drop_in, model):
+    module, make = DROP_INS[drop_in]
+    compat = pytest.importorskip(f"tadema.compat.{module}", exc_type=ImportError)
+    update, originals = make(compat, model)
+    return update, {"original": list(originals)}
+
+
+def row(model_name, drop_in, ours, theirs):
+    times = {"tadema µs": micros(ours), "original µs": micros(theirs["original"])}
+    lead = round(theirs["original"] / ours, 2)
+    return {"model": model_name, "drop-in": drop_in, **times, "lead": lead}
+
+
 @pytest.mark.parametrize("drop_in", DROP_INS)
 def test_drop_in(benchmark, record, device, model_name, drop_in):
-    module, contenders = DROP_INS[drop_in]
-    compat = pytest.importorskip(f"tadema.compat.{module}", exc_type=ImportError)
     model = build(model_name, device)
-    update, originals = contenders(compat, model)
-    originals = list(originals)
+    runners = contenders(drop_in, model)
     randomise(model)
-    ours, theirs = race(benchmark, device, update, {"original": originals})
-    row = {
-        "model": model_name,
-        "drop-in": drop_in,
-        "tadema µs": round(ours * 1e6),
-        "original µs": round(theirs["original"] * 1e6),
-        "lead": round(theirs["original"] / ours, 2),
-    }
-    record("Drop-ins, fp32", row)
+    record("Drop-ins, fp32", row(model_name, drop_in, *race(benchmark, device, *runners, turns=5)))
 
 
-def lightning_hooks(integration, model, optimizer, folder):
-    callback = integration.EMACallback()
-    trainer = SimpleNamespace(
-        is_global_zero=True, ckpt_path=None, strategy=None, optimizers=[optimizer]
-    )
-    callback.setup(trainer, model, "fit")
-    callback.on_train_start(trainer, model)
-    return callback, partial(callback.on_train_batch_start, trainer), callback.on_train_batch_end
-
-
-def transformers_hooks(integration, model, optimizer, folder):
-    callback, library = integration.EMACallback(), import_module("transformers")
-    on_cpu = next(model.parameters()).is_cpu
-    arguments = library.TrainingArguments(str(folder), use_cpu=on_cpu, report_to=[])
-    library.Trainer(model, arguments, callbacks=[callback], optimizers=(optimizer, None))
-    hooks = (callback.on_step_begin, callback.on_optimizer_step)
-    return callback, *(partial(hook, arguments, None, None) for hook in hooks)
-
-
-CALLBACKS = {"lightning": lightning_hooks, "transformers": transformers_hooks}
-
-
-@pytest.mark.parametrize("trainer", CALLBACKS)
-def test_callback(benchmark, record, device, trainer, tmp_path):
-    """The hooks of one training step, around an optimizer that has nothing to do."""
-    integration = pytest.importorskip(f"tadema.integrations.{trainer}", exc_type=ImportError)
-    model = build("MobileNetV3-Small", device)
-    optimizer, bare = (torch.optim.SGD([next(model.parameters())]) for _ in range(2))
-    callback, before, after = CALLBACKS[trainer](integration, model, optimizer, tmp_path)
-    ema = tadema.EMA(model)
-    randomise(model)
-    rivals = {"direct": [lambda: (bare.step(), ema.update())]}
-    ours, times = race(benchmark, device, lambda: (before(), optimizer.step(), after()), rivals)
-    assert callback.ema.step > 0
-    row = {
-        "trainer": trainer,
-        "callback µs": round(ours * 1e6),
-        "EMA.update() µs": round(times["direct"] * 1e6),
-    }
-    record("Callbacks, MobileNetV3-Small", row)
+@pytest.mark.parametrize("drop_in", [name for name in DROP_INS if "fresh" not in name])
+def test_drop_in_on_an_architecture(benchmark, record, subject, drop_in):
+    times = race(benchmark, subject.device, *contenders(drop_in, subject.model), turns=5)
+    record("Drop-ins on the architectures", row(subject.name, drop_in, *times))

@@ -32,6 +32,7 @@ BENCHMARKS = {
 # Those with targets come first, as the last parts are the ones to run short of time.
 FIRST = [name for name in ("update", "optim", "scale") if name in BENCHMARKS]
 PARTS = list(dict.fromkeys(["tests", "sanitizer", *FIRST, *BENCHMARKS]))
+LONG = ["architectures", "operations"]  # each needs much of the ten minutes to itself
 SANITIZED = [
     "kernels/test_layouts.py::test_lengths_at_each_edge_leave_their_neighbours",
     "kernels/test_parity.py::test_kernels_give_the_bits_of_the_reference",
@@ -158,7 +159,9 @@ def check(device: str, parts: list[str]) -> Iterator[Row]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all")
+    parser.add_argument(
+        "parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all but {LONG}"
+    )
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
@@ -169,7 +172,10 @@ def main() -> int:
     shutil.rmtree(OUT, ignore_errors=True)
     OUT.mkdir(parents=True)
 
-    rows = list(check(device, list(dict.fromkeys(options.parts)) or PARTS))
+    left_out = [] if options.parts else LONG
+    parts = [part for part in dict.fromkeys(options.parts or PARTS) if part not in left_out]
+    rows = list(check(device, parts))
+    rows += [(part, "left out", f"ARGS={part} runs this part alone") for part in left_out]
     card = torch.cuda.get_device_name() if device == "cuda" else "A rehearsal on the CPU"
     # Unpadded, since one long result would otherwise widen every line.
     table = re.sub(" {2,}", " ", tabulate(rows, ["check", "status", "result"], "github"))

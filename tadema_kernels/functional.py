@@ -145,6 +145,10 @@ def tadema_update_(
 
 # The same two as operators, for torch.compile alone: the dispatcher costs more than our checks.
 
+# The compiler's own CUDA graphs claim all memory allocated while they warm up, and a plan would
+# keep its table there. The tag has them run the operator between graphs.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
+
 
 def _traced(value: float | Tensor) -> Tensor:
     """In a tensor, a number can change without a new compilation."""
@@ -153,7 +157,7 @@ def _traced(value: float | Tensor) -> Tensor:
     return torch.ones((), dtype=torch.float64, device="cpu") * value
 
 
-@torch.library.custom_op("tadema::ema_update_", mutates_args=["shadows"])
+@torch.library.custom_op("tadema::ema_update_", mutates_args=["shadows"], tags=_TAGS)
 def _ema_op(
     shadows: list[Tensor],
     params: list[Tensor],
@@ -164,7 +168,7 @@ def _ema_op(
     ema_update_(shadows, params, decay, seed=seed, backend=backend)
 
 
-@torch.library.custom_op("tadema::tadema_update_", mutates_args=["shadows"])
+@torch.library.custom_op("tadema::tadema_update_", mutates_args=["shadows"], tags=_TAGS)
 def _tadema_op(
     shadows: list[Tensor],
     params: list[Tensor],

@@ -70,7 +70,8 @@ def _device_tick(timing: Timing, before: Tensor, skip: Tensor | None) -> Tick:
     if timing.every == 1:
         decay = schedule(t)
     else:
-        decay = schedule(t - torch.arange(timing.every, device=t.device)).prod()
+        # Not prod(), which CUDA builds compile and load at first use: that would be in a capture.
+        decay = schedule(t - torch.arange(timing.every, device=t.device)).cumprod(0)[-1]
         decay = torch.where(t % timing.every == 0, decay, 1.0)
     if timing.start_after:
         decay = torch.where(t > 0, decay, 0.0)

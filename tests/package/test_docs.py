@@ -14,9 +14,10 @@ BLOCKS = {
     for name, page in sorted(PAGES.items())
 }
 # test_install.py really installs. The targets of `make` take minutes, and one runs this test.
-REHEARSE = (
-    f'make() {{ command make --dry-run -C "{ROOT}" "$@"; }}; pip() {{ [ "$*" = "install ." ]; }}'
-)
+REHEARSE = f"""
+make() {{ command make --dry-run -C "{ROOT}" "$@"; }}
+pip() {{ [ "$*" = "install ." ]; }}
+"""
 
 
 @pytest.mark.parametrize("name", [name for name in BLOCKS if BLOCKS[name]])
@@ -30,7 +31,7 @@ def test_the_code_blocks_run(name, tmp_path, monkeypatch):
             exec(compile(code, name, "exec"), {"__name__": "docs"})
         else:
             assert language == "sh"
-            run("bash", "-ec", f"{REHEARSE}\n{code}", env={"PATH": path})
+            run("bash", "-ec", REHEARSE + code, env={"PATH": path, "CUDA_VISIBLE_DEVICES": ""})
 
 
 @pytest.mark.parametrize("name", sorted(PAGES))

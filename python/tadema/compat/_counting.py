@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from tadema_kernels.functional import is_capturing
 from tadema_kernels.rate import Rate, scramble
 from tadema_kernels.scalars import checked_number
 
@@ -40,6 +41,8 @@ class Mirror:
         self._known = None if direct else (buffer, buffer._version, value)
 
     def read(self, buffer: Tensor) -> int:
+        if is_capturing():
+            raise RuntimeError("a CUDA graph would freeze the count of updates; use tadema.EMA")
         known = self._known
         if known is not None and known[0] is buffer and known[1] == buffer._version:
             return known[2]
