@@ -1,4 +1,4 @@
-"""Says what is wrong with a pair of tensors. Every error about a tensor is worded here."""
+"""Says what is wrong with a pair of tensors."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -109,13 +109,19 @@ def _check_overlaps(
         furthest[device, written] = max(furthest.get((device, written), (0, 0)), (end, i))
 
 
+def check_shape(
+    one: torch.Size, other: torch.Size, one_name: str, other_name: str, remedy: str = ""
+) -> None:
+    if one != other:
+        raise ValueError(
+            f"{one_name} has shape {tuple(one)}, but {other_name} has {tuple(other)}{remedy}"
+        )
+
+
 def check_match(shadow: Tensor, param: Tensor, shadow_name: str, name: str, copying: bool) -> None:
     check_tensor(param, name)
     check_tensor(shadow, shadow_name)
-    if shadow.shape != param.shape:
-        raise ValueError(
-            f"{shadow_name} has shape {tuple(shadow.shape)}, but {name} has {tuple(param.shape)}"
-        )
+    check_shape(shadow.shape, param.shape, shadow_name, name)
     _check_dtypes(shadow, param, [shadow_name, name], copying)
 
 

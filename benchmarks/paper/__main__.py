@@ -15,7 +15,7 @@ from .networks import NETWORKS
 from .presets import DATASETS, PRESETS, READINGS, Experiment
 from .store import Store
 
-_OVERRIDES = ("model", "size", "epochs", "lr", "momentum", "seeds", "readings")
+_OVERRIDES = ("model", "size", "epochs", "lr", "momentum", "adam_lr", "seeds", "readings")
 
 
 def _at_least(kind: type, least: float) -> Callable[[str], float]:
@@ -25,6 +25,14 @@ def _at_least(kind: type, least: float) -> Callable[[str], float]:
         return kind(text)
 
     return number
+
+
+def _device(name: str) -> str:
+    try:
+        torch.zeros(1, device=name).item()
+    except (RuntimeError, AssertionError) as error:
+        raise argparse.ArgumentTypeError(str(error).splitlines()[0]) from error
+    return name
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -43,10 +51,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--epochs", type=_at_least(int, 1))
     add("--lr", type=_at_least(float, 0), help="SGD's learning rate")
     add("--momentum", type=_at_least(float, 0), help="SGD's momentum")
+    add("--adam-lr", type=_at_least(float, 0), help="Adam's learning rate")
     add("--seeds", type=_at_least(int, 1), help="how many")
     add("--readings", nargs="+", choices=READINGS, help="when the average is written back")
     add("--jobs", type=_at_least(int, 1), default=1, help="runs at a time (default: 1)")
-    add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--device", type=_device, default="cuda" if torch.cuda.is_available() else "cpu")
     add("--out", type=Path, help="default: runs/PRESET")
     return parser
 
@@ -84,11 +93,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         stores = [Store(experiment, out, options.device) for experiment in _experiments(options)]
         study.complete(stores, options.jobs)
-    except StudyError as error:
+        print(report.write(stores, out))
+    except (StudyError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit("interrupted; repeat the command to resume")
-    print(report.write(stores, out))
     print(f"report.md, results.json and the figures are in {out}")
 
 

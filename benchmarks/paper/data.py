@@ -1,5 +1,6 @@
 """Images from torchvision, a folder or an .npz file, split three ways and held in memory."""
 
+import hashlib
 import zipfile
 from dataclasses import dataclass
 from functools import lru_cache
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from torch import Tensor
@@ -51,6 +53,13 @@ class Data:
     test: Split
     classes: list[str]
 
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for split in (self.train, self.validation, self.test):
+            digest.update(split.images.contiguous().numpy())
+            digest.update(split.labels.contiguous().numpy())
+        return digest.hexdigest()[:16]
+
 
 def as_input(images: Tensor, size: int, device: str) -> Tensor:
     """A batch as the models take it: three channels of `size` pixels a side, in [-1, 1]."""
@@ -59,15 +68,21 @@ def as_input(images: Tensor, size: int, device: str) -> Tensor:
 
 
 def _from_arrays(images: np.ndarray | Tensor, labels: np.ndarray | Tensor | list) -> Split:
-    pixels, targets = torch.as_tensor(images), torch.as_tensor(labels).long().flatten()
+    pixels, targets = np.asarray(images), np.asarray(labels)
     pixels = pixels[..., None] if pixels.ndim == 3 else pixels
-    if pixels.dtype != torch.uint8 or pixels.ndim != 4 or pixels.shape[3] not in (1, 3):
+    if pixels.dtype != np.uint8 or pixels.ndim != 4 or pixels.shape[3] not in (1, 3):
         raise ValueError(
             f"images must be uint8, (count, height, width[, 3]), not {images.dtype} {images.shape}"
         )
-    if len(pixels) != len(targets):
-        raise ValueError(f"there are {len(pixels)} images and {len(targets)} labels")
-    return Split(pixels.permute(0, 3, 1, 2).contiguous(), targets)
+    if targets.dtype.kind not in "iuf" or not 0 < len(pixels) == targets.size:
+        raise ValueError(
+            f"a split needs images, each with the number of its class; there are {len(pixels)} "
+            f"images, and labels of {targets.dtype} {targets.shape}"
+        )
+    return Split(
+        torch.tensor(pixels).permute(0, 3, 1, 2).contiguous(),
+        torch.tensor(targets.astype(np.int64)).flatten(),
+    )
 
 
 def _from_npz(path: Path) -> tuple[Split, Split, list[str]]:
@@ -77,20 +92,61 @@ def _from_npz(path: Path) -> tuple[Split, Split, list[str]]:
         if missing := [key for key in NPZ_KEYS if key not in arrays]:
             raise ValueError(f"it lacks {', '.join(missing)}")
         *parts, classes = (arrays[key] for key in NPZ_KEYS)
-    return _from_arrays(*parts[:2]), _from_arrays(*parts[2:]), list(map(str, classes))
+    return _from_arrays(*parts[:2]), _from_arrays(*parts[2:]), list(map(str, classes.flat))
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.is_dir() and path.name[0] != ".")
+
+
+def _is_image(path: str) -> bool:
+    return Path(path).name[0] != "." and datasets.folder.is_image_file(path)
+
+
+def _open(path: str) -> Image.Image:
+    with Image.open(path) as image:
+        if image.mode[0] not in "IF":
+            return image.convert("RGB")
+        deep = np.asarray(image, np.float64)  # as X-rays often are; `convert` would clip to white
+    grey = (deep - deep.min()) * 255 / (np.ptp(deep) or 1)
+    return Image.fromarray(grey.round().astype(np.uint8)).convert("RGB")
+
+
+class _ClassFolders(datasets.ImageFolder):
+    def find_classes(self, directory: str | Path) -> tuple[list[str], dict[str, int]]:
+        folders = _subfolders(Path(directory))
+        if nested := next(filter(_subfolders, folders), None):
+            raise ValueError(
+                f"{nested} holds folders, so it is not a class; give a folder of class folders, "
+                "or one with `train` and `test`"
+            )
+        names = [folder.name for folder in folders]
+        return names, {name: i for i, name in enumerate(names)}
 
 
 def _read_class_folders(folder: Path, size: int) -> tuple[Split, list[str]]:
-    found = datasets.ImageFolder(folder, v2.Compose([v2.Resize((size, size)), v2.PILToTensor()]))
+    shrink = v2.Compose([v2.Resize((size, size)), v2.PILToTensor()])
+    found = _ClassFolders(folder, shrink, loader=_open, is_valid_file=_is_image)
     images = torch.stack([image for image, _ in found])
     if (images == images[:, :1]).all():  # grey, so that a GAN does not invent colours
         images = images[:, :1].clone()
     return Split(images, torch.tensor(found.targets)), found.classes
 
 
+def _check_classes(split: Split, classes: list[str], least: int) -> None:
+    if len(classes) < 2:
+        raise ValueError(f"there must be two classes or more, not {classes}")
+    for name, count in zip(classes, split.labels.bincount(minlength=len(classes)), strict=True):
+        if count < least:
+            raise ValueError(
+                f"the class {name!r} has {count} images, and needs {least} to be split"
+            )
+
+
 def _from_folder(folder: Path, size: int) -> tuple[Split, Split, list[str]]:
     if not ((folder / "train").is_dir() and (folder / "test").is_dir()):
         everything, classes = _read_class_folders(folder, size)
+        _check_classes(everything, classes, 5)
         return *everything.hold_out(0.2), classes
     (train, classes), (test, tested) = (
         _read_class_folders(folder / part, size) for part in ("train", "test")
@@ -124,6 +180,7 @@ def load(dataset: str, source: str | None, size: int, downloads: Path) -> Data:
         labels = torch.cat([train.labels, test.labels])
         if labels.min() < 0 or labels.max() >= len(classes):
             raise ValueError(f"labels must be from 0 to {len(classes) - 1}, one for each class")
+        _check_classes(train, classes, 4)
         # A tenth, or up to a fifth where that is too few to choose a decay by.
         held = max(len(train) // 10, min(len(train) // 5, 500), len(classes))
         return Data(*train.hold_out(held), test, classes)

@@ -92,7 +92,7 @@ PRESETS = {
             log_every=10,
             probe_images=64,
             tuned=False,
-            timed_rounds=3,
+            timed_rounds=6,
             seeds=1,
         ),
     ],

@@ -1,5 +1,6 @@
 """Writes a finished study as JSON, Markdown and figures."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,7 +11,9 @@ from .summary import summarize
 
 def write(stores: Sequence[Store], out: Path) -> str:
     summaries = {store.experiment.name: summarize(store) for store in stores}
-    write_json(out / "results.json", summaries)
+    # JSON has no NaN or infinity, which a diverged run's loss may be.
+    strict = json.loads(json.dumps(summaries), parse_constant=lambda _: None)
+    write_json(out / "results.json", strict)
     figures.loss_curves(summaries, out / "loss.png")
     figures.accuracies(summaries, out / "accuracy.png")
     for store in stores:

@@ -10,8 +10,8 @@ from typing import Any
 from . import data
 from .presets import Experiment
 
-# These choose which runs are made, and do not change any run.
-_FREE_TO_CHANGE = ("seeds", "readings")
+# These change no run. The data's digest stands for its source.
+_FREE_TO_CHANGE = ("seeds", "readings", "source")
 
 
 @contextmanager
@@ -50,8 +50,8 @@ class Store:
 
     def claim(self) -> None:
         """Makes the folder, and refuses one whose runs had other settings."""
-        self.data()
         settings = {k: v for k, v in asdict(self.experiment).items() if k not in _FREE_TO_CHANGE}
+        settings["data"] = self.data().digest()
         earlier = self.read("settings") if self.has("settings") else settings
         for key, value in settings.items():
             if earlier.get(key) != value:

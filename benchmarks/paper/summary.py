@@ -10,7 +10,7 @@ from scipy import stats
 
 from tadema.schedules import Tanh
 
-from .arms import ADEMA, ARMS, EMA, SCHEDULES, SGD, TADEMA, TANH_VARIANTS, candidates
+from .arms import ADEMA, ARMS, EMA, PAPER_DECAY, SCHEDULES, SGD, TADEMA, TANH_VARIANTS, candidates
 from .presets import EVALUATED
 from .store import Store
 from .study import chosen, records, validation_score
@@ -43,6 +43,9 @@ def _reading(store: Store, reading: str) -> dict[str, Any]:
             "test": {metric: spread([r["test"][metric] for r in own]) for metric in METRICS},
             "loss": {step: spread([r["loss"][step] for r in own]) for step in own[0]["loss"]},
         }
+        if schedule and reading == EVALUATED:
+            untuned = records(store, reading, arm, SCHEDULES[arm](PAPER_DECAY), range(len(own)))
+            arms[arm]["accuracy_at_paper_decay"] = spread([r["test"]["accuracy"] for r in untuned])
     ours = arms[TADEMA]["test"]
     for arm in set(ARMS) - {TADEMA}:
         theirs = arms[arm]["test"]
@@ -59,7 +62,7 @@ def _tanh_settings(store: Store) -> dict[str, Any]:
 
     default = accuracies(TADEMA, Tanh())
     others = [(TADEMA, schedule) for schedule in (Tanh(), *TANH_VARIANTS)]
-    others += [(ADEMA, SCHEDULES[ADEMA]()), (EMA, SCHEDULES[EMA]()), (SGD, None)]
+    others += [(arm, SCHEDULES[arm]()) for arm in (ADEMA, EMA)] + [(SGD, None)]
     return {
         repr(schedule) if schedule else "live weights": {
             at: {"accuracy": spread(own), "lead": lead(own, default[at])}
@@ -69,11 +72,21 @@ def _tanh_settings(store: Store) -> dict[str, Any]:
     }
 
 
+def _median_gap(ours: Sequence[float], theirs: Sequence[float]) -> dict[str, float]:
+    """With its 95% interval. A median, as the machine's hiccups would swamp a mean."""
+    gaps = np.subtract(ours, theirs)
+    low, high = stats.quantile_test(gaps).confidence_interval(0.95)
+    return {"median": float(np.median(gaps)), "low": float(low), "high": float(high)}
+
+
 def _times(store: Store) -> dict[str, Any]:
     times = store.read("times")
     return {
         arm: {
-            part: {"median": float(np.median(own)), "tadema_gap": lead(times[TADEMA][part], own)}
+            part: {
+                "median": float(np.median(own)),
+                "tadema_gap": None if arm == TADEMA else _median_gap(times[TADEMA][part], own),
+            }
             for part, own in parts.items()
         }
         for arm, parts in times.items()

@@ -82,13 +82,12 @@ class Training:
 
     def _measure(self, step: int) -> None:
         last = step == self.experiment.epochs * self.epoch_steps
-        logged, validated = step % self.experiment.log_every == 0, step in VALIDATED_STEPS
-        if not (last or logged or validated):
+        validated = last or step in VALIDATED_STEPS
+        if step % self.experiment.log_every and not validated:
             return
         for own in self._each_set_of_weights():
-            if logged or last:
-                own.setdefault("loss", {})[str(step)] = self._predict(self.probe)[0]
-            if validated or last:
+            own.setdefault("loss", {})[str(step)] = self._predict(self.probe)[0]
+            if validated:
                 scores = self._score(self.data.validation)
                 own.setdefault("validation", {})["last" if last else str(step)] = scores
             if last:

@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 
-import torch
 from torch import Tensor
 
 from tadema_kernels.checks import check_tensor
@@ -10,7 +9,7 @@ from tadema_kernels.checks import check_tensor
 from .copying import Copier, allocate_all, allocate_like
 from .inventory import Inventory
 from .selection import listed
-from .shadows import Binding
+from .shadows import Binding, Device, checked_device
 
 
 class NotRestoredError(RuntimeError):
@@ -28,9 +27,7 @@ class NotRestoredError(RuntimeError):
 class Backup:
     """Copies of the tracked tensors, and of every buffer, which a forward pass may change."""
 
-    def __init__(
-        self, binding: Binding, device: torch.device | str | int | None, backend: str | None
-    ) -> None:
+    def __init__(self, binding: Binding, device: Device, backend: str | None) -> None:
         inventory: Inventory = binding.inventory
         entries, tensors, tracked = inventory.entries, inventory.tensors, set(binding.picked)
         others = [i for i, entry in enumerate(entries) if entry.is_buffer and i not in tracked]
@@ -39,9 +36,7 @@ class Backup:
         self._live = binding.live + tuple(tensors[i] for i in others)
         self._names = binding.names + [entries[i].names[0] for i in others]
         self._inventory, self._backend = inventory, backend
-        place = None if device is None else torch.device(device)
-        if place is not None and place.type == "meta":
-            raise ValueError("a backup on the meta device would lose the live weights")
+        place = checked_device(device, "the live weights")
         self._values = allocate_all(self._live, device=place)
         Copier(backend, "the backup", "the model")(self._values, self._live, self._names)
 

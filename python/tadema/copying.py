@@ -13,6 +13,8 @@ from tadema_kernels.lists import Lists
 from tadema_kernels.plan import Plan
 from tadema_kernels.rate import COPY, Rate
 
+from .interrupts import note_collective
+
 _PLAIN = frozenset({Tensor, nn.Parameter})
 
 
@@ -64,6 +66,7 @@ def whole(tensor: Any) -> Any:
     """A DTensor gathered from all ranks, which must all ask; anything else as it is."""
     if not is_dtensor(tensor):
         return tensor
+    note_collective()
     return tensor.to(tensor.device_mesh.device_type).full_tensor()
 
 

@@ -11,14 +11,25 @@ from functools import partial
 
 Action = Callable[[], None]
 _INTERRUPTS = (KeyboardInterrupt, SystemExit)
+# So that an action which exits of its own accord is not repeated for ever.
+_MOST_TRIES = 20
+_collectives = 0
 
 
-def to_the_end(action: Action) -> None:
+def note_collective() -> None:
+    """Call before talking to other ranks, which would not follow a repeat of that."""
+    global _collectives
+    _collectives += 1
+
+
+def to_the_end(action: Action, tries: int = _MOST_TRIES) -> None:
     """Runs `action`, which must be safe to repeat. An interrupt waits until it has run through."""
+    before = _collectives
     try:
         action()
     except _INTERRUPTS:
-        to_the_end(action)
+        if tries > 1 and _collectives == before:
+            to_the_end(action, tries - 1)
         raise
 
 

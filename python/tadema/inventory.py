@@ -3,6 +3,7 @@
 import copy
 import weakref
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import compress, count, repeat
 from operator import is_, is_not, itemgetter
@@ -111,7 +112,7 @@ class Inventory:
         if isinstance(self.model, nn.Module):
             found = self._walk(self.model)
         else:
-            self._structure = StructureWatch([], [])
+            self._structure = StructureWatch([], [], [])
             managed = fsdp.managed_tensors()
             found = [
                 (name, self._slot(self.model, name, managed.get(id(tensor))), False, False)
@@ -121,7 +122,9 @@ class Inventory:
         self.tensors = _distinct(self._occupants.values)
         self.entries: list[Entry] = []
         self._entry_of_slot = self._make_entries(found)
-        self.index = dict(zip(map(itemgetter(0), found), self._entry_of_slot, strict=True))
+        self.index: dict[str, int] = dict(
+            zip(map(itemgetter(0), found), self._entry_of_slot, strict=True)
+        )
 
     def _slot(self, owner: Any, key: str, managed: tuple[Any, Any] | None) -> Slot:
         if managed is None:
@@ -138,6 +141,7 @@ class Inventory:
         managed = fsdp.managed_slots()
         found: list[Found] = []
         vacant: list[Slot] = []
+        left_out: list[set[str]] = []
         for module, prefix in zip(modules, prefixes, strict=True):
             parameters, buffers = module._parameters, module._buffers
             for key, parameter in parameters.items() if parameters else ():
@@ -150,13 +154,15 @@ class Inventory:
                 found.append((prefix + key, slot, False, False))
             if buffers:
                 exact = _exact_buffers(module)
-                unsaved = () if self._all_buffers else module._non_persistent_buffers_set
+                unsaved = set() if self._all_buffers else module._non_persistent_buffers_set
+                if unsaved:
+                    left_out.append(unsaved)
                 for key, buffer in buffers.items():
                     if buffer is None:
                         vacant.append((buffers, key))
                     elif key not in unsaved:
                         found.append((prefix + key, (buffers, key), True, key in exact))
-        self._structure = StructureWatch(modules, vacant)
+        self._structure = StructureWatch(modules, vacant, left_out)
         return found
 
     def _make_entries(self, found: list[Found]) -> list[int]:
@@ -206,7 +212,8 @@ class Inventory:
         """After a write: drops the copies that autocast and FSDP2 have made of the old values."""
         torch.clear_autocast_cache()
         for sharder in self._sharders.values():
-            sharder.reshard()
+            with suppress(ReferenceError):  # freed, and with it any forward pass
+                sharder.reshard()
 
     def for_model(self, model: Model) -> "Inventory":
         """An inventory of `model`: this one, brought up to date, if it is of the same tensors."""

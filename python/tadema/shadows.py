@@ -9,7 +9,7 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
-from tadema_kernels.checks import SHADOW_FLOATS, check_tensor
+from tadema_kernels.checks import SHADOW_FLOATS, check_shape, check_tensor
 from tadema_kernels.dtensor import is_dtensor
 from tadema_kernels.functional import is_capturing
 from tadema_kernels.lists import Lists, Tensors
@@ -26,18 +26,18 @@ _dtype, _requires_grad, _is_buffer = map(attrgetter, ("dtype", "requires_grad", 
 _DOUBLES = (torch.float64, torch.complex128)
 
 
-def _checked_device(device: Device) -> torch.device | None:
+def checked_device(device: Device, what: str = "the average") -> torch.device | None:
     if isinstance(device, torch.dtype):
         raise TypeError("expected a device; the shadows' dtype is EMA(..., dtype=...)")
     # Making a tensor there gives "cuda" its index, and fails now if there is no such device.
     probe = None if device is None else torch.empty(0, device=device)
     if probe is not None and probe.is_meta:
-        raise ValueError("on the meta device the average would be lost")
+        raise ValueError(f"on the meta device {what} would be lost")
     return None if probe is None else probe.device
 
 
 @cache
-def _shadow_dtype(
+def shadow_dtype(
     chosen: torch.dtype | None, is_buffer: bool, live: torch.dtype, old: torch.dtype
 ) -> torch.dtype:
     """`old` is the dtype of the present shadow, whose kind and precision stay, or else `live`."""
@@ -56,6 +56,10 @@ def _shadow_dtype(
 def _refuse_capture(name: str) -> None:
     if is_capturing():  # each replay would fill the shadow anew
         raise RuntimeError(f"{name!r} changed since the last update before capture")
+
+
+def check_tracked_shape(name: str, own: torch.Size, live: torch.Size, remedy: str = "") -> None:
+    check_shape(own, live, f"{name!r} in the average", f"{name!r} in the model", remedy)
 
 
 def check_saved(
@@ -119,7 +123,7 @@ class Shadows:
         self.selection = selection
         self.by_name: dict[str, Tensor] = {}
         self._dtype = dtype
-        self._device = _checked_device(device)  # without one, each follows its tensor
+        self._device = checked_device(device)  # without one, each follows its tensor
         self._plan = Plan(backend, holding=True)
         self._fill = Copier(backend, "the average", "the model")
         self._binding: Binding | None = None
@@ -214,7 +218,7 @@ class Shadows:
         return next((self.by_name[name] for name in entry.names if name in self.by_name), None)
 
     def _format(self, entry: Entry, live: Tensor, old: Tensor) -> tuple[torch.dtype, torch.device]:
-        dtype = _shadow_dtype(self._dtype, entry.is_buffer, live.dtype, old.dtype)
+        dtype = shadow_dtype(self._dtype, entry.is_buffer, live.dtype, old.dtype)
         return dtype, self._device or live.device
 
     def _survivors(self, entries: list[Entry], live: Tensors) -> dict[int, Tensor]:
@@ -224,12 +228,8 @@ class Shadows:
             if old is not None and old.shape == live[i].shape:
                 survivors[i] = old
             elif old is not None and not self.selection.copies(entries[i]):
-                name = entries[i].names[0]
                 remedy = '; with buffers="copy" a buffer may be resized' * entries[i].is_buffer
-                raise ValueError(
-                    f"{name!r} in the average has shape {tuple(old.shape)}, "
-                    f"but {name!r} in the model has {tuple(live[i].shape)}{remedy}"
-                )
+                check_tracked_shape(entries[i].names[0], old.shape, live[i].shape, remedy)
         return survivors
 
     def _refit(self, shadows: dict[int, Tensor], entries: list[Entry], live: Tensors) -> None:
@@ -248,7 +248,7 @@ class Shadows:
     def _allocate(self, entries: list[Entry], live: list[Tensor]) -> list[Tensor]:
         _refuse_capture(entries[0].names[0])
         own = list(map(_dtype, live))
-        dtypes = list(map(_shadow_dtype, repeat(self._dtype), map(_is_buffer, entries), own, own))
+        dtypes = list(map(shadow_dtype, repeat(self._dtype), map(_is_buffer, entries), own, own))
         return allocate_all(live, None if dtypes == own else dtypes, self._device)
 
     def _rebind(self, inventory: Inventory, picked: list[int], waiting: list[int]) -> Binding:
@@ -285,7 +285,7 @@ class Shadows:
         return binding
 
     def move(self, device: Device) -> None:
-        self._device, self._binding = _checked_device(device), None
+        self._device, self._binding = checked_device(device), None
 
     def gathered(self, inventory: Inventory) -> "Shadows":
         """These themselves. Only `ShardedShadows` has anything to gather."""

@@ -12,7 +12,7 @@ from tadema_kernels.rate import Rate
 from .copying import whole
 from .inventory import Inventory
 from .selection import Selection, require_same_names
-from .shadows import Binding, Device, Shadows, check_saved
+from .shadows import Binding, Device, Shadows, check_saved, check_tracked_shape, shadow_dtype
 
 _NOTHING = ""  # the name of an empty tensor, so that a rank without a part has a shadow too
 
@@ -102,10 +102,8 @@ class ShardedShadows:
                 f"{entry.names[0]!r} is a DTensor, so its average is sharded as it is; "
                 "leave `shard` out"
             )
-        if not tensor.is_floating_point():
-            return tensor.nbytes
-        chosen = None if entry.is_buffer else self._dtype
-        return tensor.numel() * (chosen.itemsize if chosen else max(4, tensor.itemsize))
+        dtype = shadow_dtype(self._dtype, entry.is_buffer, tensor.dtype, tensor.dtype)
+        return tensor.numel() * dtype.itemsize
 
     def _tracked(self, inventory: Inventory) -> dict[str, Tensor]:
         """The tracked tensors, under each of their names. Raises if they are no longer the same."""
@@ -116,11 +114,7 @@ class ShardedShadows:
         extra = [inventory.entries[i].names[0] for i in chosen if i not in known]
         require_same_names("the model", [name for name in self._shapes if name not in index], extra)
         for name, shape in self._shapes.items():
-            if (found := inventory.tensors[index[name]].shape) != shape:
-                raise ValueError(
-                    f"{name!r} in the average has shape {tuple(shape)}, "
-                    f"but {name!r} in the model has {tuple(found)}"
-                )
+            check_tracked_shape(name, shape, inventory.tensors[index[name]].shape)
         return {n: inventory.tensors[i] for i in sorted(known) for n in inventory.entries[i].names}
 
     def _cut_from(self, inventory: Inventory) -> None:
@@ -179,9 +173,8 @@ class ShardedShadows:
         load = check_saved(self._tracked(inventory), saved, self._backend)
 
         def commit() -> None:
-            for (
-                piece
-            ) in self._pieces:  # all of them, since gathering a saved DTensor takes all ranks
+            # All of them, since gathering a saved DTensor takes all ranks.
+            for piece in self._pieces:
                 source = piece.of(whole(saved[piece.name]))
                 if piece.rank == distributed.get_rank(self._group):
                     load([self.part.by_name[piece.name]], [source], [piece.name])

@@ -30,15 +30,19 @@ class SlotWatch:
 
 
 class StructureWatch:
-    """Remembers the submodules, the size of every dict, and the `vacant` slots, which hold None."""
+    """Remembers the submodules, the size of every dict, the `vacant` slots, which hold None, and
+    the sets of `unsaved` buffers' keys, since one of those may become a tensor to track.
+    """
 
-    def __init__(self, modules: Sequence[nn.Module], vacant: list[Slot]) -> None:
+    def __init__(
+        self, modules: Sequence[nn.Module], vacant: list[Slot], unsaved: list[set[str]]
+    ) -> None:
+        self._unsaved, self._unsaved_then = unsaved, list(map(set, unsaved))
         families = list(map(_modules, modules))
         owners = [*map(_parameters, modules), *map(_buffers, modules)]
         # Dicts compare their values fastest themselves, but that must mean identity.
-        if all(kind.__eq__ is nn.Module.__eq__ for kind in set(map(type, modules[1:]))) and all(
-            issubclass(kind, dict) for kind in set(map(type, families))
-        ):
+        by_identity = {kind.__eq__ for kind in set(map(type, modules[1:]))} <= {nn.Module.__eq__}
+        if by_identity and all(issubclass(kind, dict) for kind in set(map(type, families))):
             self._parents = list(filter(None, families))
             owners += filterfalse(None, families)
         else:
@@ -56,5 +60,6 @@ class StructureWatch:
             not any(self._empty)
             and sum(map(len, self._sized)) == self._size
             and self._parents == self._children
+            and self._unsaved == self._unsaved_then
             and (self._slots is None or self._slots.holds())
         )

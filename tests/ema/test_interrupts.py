@@ -10,6 +10,7 @@ from interrupting import handling, interrupt_everywhere
 from torch import nn
 
 import tadema
+from tadema.interrupts import note_collective, to_the_end
 from tadema.schedules import Constant
 
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
@@ -195,6 +196,19 @@ def test_the_check_finds_the_gaps_of_an_ordinary_context_manager():
 
     with pytest.raises(AssertionError, match="in __enter__"):
         interrupt_everywhere(scenario)
+
+
+@pytest.mark.parametrize(("talks", "runs"), [(True, 1), (False, 20)])
+def test_an_action_is_repeated_only_so_often_and_never_after_a_collective(talks, runs):
+    calls = []
+
+    def action():
+        calls.append(note_collective() if talks else None)
+        raise SystemExit
+
+    with pytest.raises(SystemExit):
+        to_the_end(action)
+    assert len(calls) == runs
 
 
 def test_signals_from_a_timer():

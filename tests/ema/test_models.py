@@ -343,3 +343,13 @@ def test_a_parameter_that_becomes_a_conjugate_view_of_itself(device):
     param.data = param.data.conj()
     ema.update()
     assert ema.shadows["0"].tolist() == [0.5j] * 3
+
+
+@pytest.mark.parametrize("saved", [nn.Parameter(torch.ones(2)), nn.Buffer(torch.ones(2))])
+def test_an_unsaved_buffer_that_becomes_a_saved_tensor_is_noticed(saved):
+    model = nn.Linear(2, 2)
+    model.register_buffer("position", torch.ones(2), persistent=False)
+    ema = tadema.EMA(model)
+    model.position = saved
+    with pytest.raises(ValueError, match="has 'position', which the EMA does not track"):
+        ema.update()

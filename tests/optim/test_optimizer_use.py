@@ -195,6 +195,13 @@ def test_a_profiler_and_global_hooks_see_the_step():
     assert seen == [optimizer] * 2
 
 
+def test_a_hook_that_a_closure_registers_sees_that_step():
+    param = torch.nn.Parameter(torch.ones(3))
+    optimizer, ema = tadema.optim.SGD([param]), tadema.EMA([param])
+    optimizer.step(lambda: ema.attach(optimizer))
+    assert ema.step == 1
+
+
 def test_closures_hooks_and_autograd():
     model = nn.Linear(2, 1)
     ema, seen = tadema.EMA(model), []

@@ -173,7 +173,9 @@ def test_class_folders_give_splits_that_share_no_image(tmp_path, parts, sizes):
     [
         ({"test_labels": None}, "lacks test_labels"),
         ({"train_images": np.zeros((40, 8, 8))}, "must be uint8"),
-        ({"train_labels": np.arange(39) % 2}, "40 images and 39 labels"),
+        ({"train_labels": np.arange(39) % 2}, r"40 images, and labels of int64 \(39,\)"),
+        ({"train_labels": ["a", "b"] * 20}, "the number of its class"),
+        ({"train_labels": np.arange(40) // 38}, "has 2 images"),
         ({"test_labels": np.arange(20)}, "labels must be from 0 to 1"),
         ({"classes": np.array([{}, {}])}, "allow_pickle"),
     ],
@@ -183,3 +185,26 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, changes, cause):
     with pytest.raises(SystemExit, match=f"bad.npz: .*{cause}"):
         main(["smoke", "--data", path, "--out", str(tmp_path / "out")])
     assert not (tmp_path / "out").exists()
+
+
+def test_deep_images_keep_their_contrast_and_stray_files_are_passed_over(tmp_path):
+    for name in ("a", "b", ".ipynb_checkpoints"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "._0.png").write_text("not an image")
+        for i in range(5):
+            ramp = (300 + 60 * np.arange(64, dtype=np.uint16)).reshape(8, 8)
+            Image.fromarray(ramp).save(tmp_path / name / f"{i}.png")
+    loaded = data.load("covid_xray", str(tmp_path), 8, tmp_path)
+    assert loaded.classes == ["a", "b"]
+    assert loaded.test.images[0].flatten().tolist() == np.linspace(0, 255, 64).round().tolist()
+
+    (tmp_path / "a/masks").mkdir()
+    with pytest.raises(data.StudyError, match="a holds folders"):
+        data.load("covid_xray", str(tmp_path), 16, tmp_path)
+
+
+def test_a_folder_of_runs_follows_the_data_and_not_its_path(tmp_path):
+    claimed(tmp_path, source=write_npz(tmp_path / "first.npz"))
+    claimed(tmp_path, source=write_npz(tmp_path / "moved.npz"))
+    with pytest.raises(data.StudyError, match="holds runs with data"):
+        claimed(tmp_path, source=write_npz(tmp_path / "other.npz", test_labels=np.zeros(20)))

@@ -14,9 +14,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from tadema_kernels.checks import KERNEL_DTYPES, Label, check_tensor, is_strided
+from tadema_kernels.checks import KERNEL_DTYPES, Label, check_shape, check_tensor, is_strided
 from tadema_kernels.plan import Plan
 from tadema_kernels.rate import Rate, scramble
+
+from ..interrupts import note_collective
 
 
 def _is_opaque(tensor: Tensor) -> bool:
@@ -50,10 +52,7 @@ def check_shapes(shadow: Any, live: Any, shadow_name: str, live_name: str) -> No
         if not isinstance(tensor, Tensor) or tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
             check_tensor(tensor, name)
     shape = getattr(live, "ds_shape", live.shape)
-    if shadow.shape != shape:
-        raise ValueError(
-            f"{shadow_name} has shape {tuple(shadow.shape)}, but {live_name} has {tuple(shape)}"
-        )
+    check_shape(shadow.shape, shape, shadow_name, live_name)
 
 
 def _local_shards(shadow: Any, live: Any, shadow_name: str, live_name: str) -> tuple[Any, Any]:
@@ -67,6 +66,7 @@ def _local_shards(shadow: Any, live: Any, shadow_name: str, live_name: str) -> t
             "shard the average as the model is sharded"
         )
     if shadow.placements != live.placements:
+        note_collective()
         live = live.detach().redistribute(placements=shadow.placements)
     return shadow._local_tensor, live._local_tensor
 

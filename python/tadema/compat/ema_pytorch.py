@@ -36,6 +36,9 @@ class _Names(Rules):
     def _takes_integers(self) -> bool:
         return True
 
+    def _ignores(self, name: str) -> bool:
+        return name in self.ignored or name.startswith(tuple(self.ignored_prefixes))
+
     def chooser(self, average: nn.Module) -> Callable[[Entry, Tensor], bool | None]:
         named = chain(average.named_buffers(), average.named_parameters())
         names = {id(tensor): name for name, tensor in named}
@@ -43,7 +46,7 @@ class _Names(Rules):
 
         def choose(entry: Entry, tensor: Tensor) -> bool | None:
             name = names[id(tensor)]
-            if name in self.ignored or name.startswith(tuple(self.ignored_prefixes)):
+            if self._ignores(name):
                 return None
             if not (tensor.is_floating_point() or tensor.is_complex() or id(tensor) in saved):
                 return None  # an integer cache, which each module keeps for itself
@@ -52,9 +55,7 @@ class _Names(Rules):
         return choose
 
     def tolerates(self, extra: Entry) -> bool:
-        name = extra.names[0]
-        ignored = name in self.ignored or name.startswith(tuple(self.ignored_prefixes))
-        return self.partial or extra.is_buffer or ignored
+        return self.partial or extra.is_buffer or self._ignores(extra.names[0])
 
 
 class _IntoModel(_Names):

@@ -11,7 +11,7 @@ from torch.optim.swa_utils import SWALR, get_ema_avg_fn, get_swa_avg_fn, update_
 
 from tadema_kernels.rate import COPY, Rate
 
-from ..schedules import Constant, Schedule, Tanh, as_schedule, is_built_in, weight_at
+from ..schedules import Constant, Schedule, Tanh, Uniform, as_schedule, is_built_in, weight_at
 from ._counting import Mirror, Rates, optional_schedule
 from ._pairing import Pairings, Rules
 from ._update import Updater
@@ -28,11 +28,7 @@ __all__ = [
 ]
 
 MultiAvgFn = Callable[[Sequence[Tensor], Sequence[Tensor], Tensor | int], None]
-
-
-def _equal_weights(t: Any) -> Any:
-    """SWA as a schedule."""
-    return 1 - 1 / t
+_SWA = Uniform()
 
 
 class _FusedAvgFn:
@@ -42,8 +38,7 @@ class _FusedAvgFn:
 
     def _rate(self, averaged: Tensor | int | None) -> Rate:
         schedule: Any = self.schedule
-        takes_tensors = schedule is _equal_weights or is_built_in(schedule)
-        if isinstance(averaged, Tensor) and not averaged.is_cpu and takes_tensors:
+        if isinstance(averaged, Tensor) and not averaged.is_cpu and is_built_in(schedule):
             t = averaged.reshape(()) + 1
             return Rate(decay=schedule(t.double()), device_step=t)
         if averaged is None and type(schedule) is Constant:  # torch's EMA ignores the count
@@ -66,7 +61,7 @@ def get_ema_multi_avg_fn(decay: float = 0.999, *, schedule: Schedule | None = No
 
 def get_swa_multi_avg_fn() -> MultiAvgFn:
     """A `multi_avg_fn` that gives every model the same weight."""
-    return _FusedAvgFn(_equal_weights)
+    return _FusedAvgFn(_SWA)
 
 
 def get_tadema_multi_avg_fn(
@@ -85,12 +80,12 @@ def _schedule_of(function: Any) -> Schedule | None:
     if isinstance(function, _FusedAvgFn):
         return function.schedule
     if function is None:
-        return _equal_weights
+        return _SWA
     inner = getattr(function, "__wrapped__", None)  # inside torch.no_grad, and nothing else
     code = getattr(inner, "__code__", None)
     if code in _TORCH_EMA:
         return Constant(float(inspect.getclosurevars(inner).nonlocals["decay"]))  # type: ignore[arg-type]
-    return _equal_weights if code in _TORCH_SWA else None
+    return _SWA if code in _TORCH_SWA else None
 
 
 class AveragedModel(swa_utils.AveragedModel):
@@ -102,7 +97,7 @@ class AveragedModel(swa_utils.AveragedModel):
         super().__init__(model, *args, **kwargs)
         self.schedule = optional_schedule(schedule)
         self._pairings, self._count = Pairings(), Mirror()
-        self._recognised: tuple[Any, Schedule | None] = (None, _equal_weights)
+        self._recognised: tuple[Any, Schedule | None] = (None, _SWA)
 
     def _current_schedule(self) -> Schedule | None:
         if self.schedule is not None:

@@ -64,7 +64,7 @@ class ExponentialMovingAverage(torch_ema.ExponentialMovingAverage):  # type: ign
             self._update(self.shadow_params, live, self._rates.next(weight_of(self.decay), None))
             return
         step = self.num_updates + 1
-        schedule = _warm_up(self.decay) if self.schedule is None else self.schedule
+        schedule = _warm_up(float(self.decay)) if self.schedule is None else self.schedule
         self._update(self.shadow_params, live, Rate(weight_at(schedule, step), 0, step))
         self.num_updates = step
 

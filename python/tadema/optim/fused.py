@@ -54,7 +54,8 @@ class Fused(Optimizer):
 
         @wraps(func)
         def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            return (with_hooks if is_observed(self) else func)(self, *args, **kwargs)
+            observed = args or kwargs or is_observed(self)  # a closure may register a hook
+            return (with_hooks if observed else func)(self, *args, **kwargs)
 
         return step
 
