@@ -49,9 +49,8 @@ def _with_and_without(gan: Gan, xrays: Experiment) -> list[Experiment]:
 
 
 # At the paper's rate, plain SGD would hardly begin to learn in a few thousand steps.
-_FASTER = {"lr": 0.01, "momentum": 0.9}
-_SMALL = {**_FASTER, "seeds": 3}
-_ONCE = {**_FASTER, "seeds": 1, "tuned": False, "readings": (EVALUATED,), "timed_rounds": 12}
+_SMALL = {"lr": 0.01, "momentum": 0.9, "seeds": 3}
+_ONCE = {"momentum": 0.9, "seeds": 1, "tuned": False, "readings": (EVALUATED,), "timed_rounds": 12}
 _CIFAR = {"augment": True, "log_every": 1000, "probe_images": 1024}
 
 PRESETS = {
@@ -74,9 +73,7 @@ PRESETS = {
     ],
     "short": [
         Experiment("cifar10", "resnet50", 32, epochs=2, augment=True, **_ONCE),
-        Experiment(
-            "covid_xray", "vit", 64, 12, log_every=12, probe_images=64, **{**_ONCE, "lr": 0.001}
-        ),
+        Experiment("covid_xray", "vit", 64, 12, log_every=12, probe_images=64, **_ONCE),
     ],
     "smoke": [
         Experiment(
