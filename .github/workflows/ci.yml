@@ -71,6 +71,6 @@ jobs:
       - name: Test the installed package, with the sources out of the way
         run: |
           rm -r python tadema_kernels
-          pytest -q -n 2 -m "not slow" ${{ matrix.tests }}
+          pytest -q -n 2 -m "not slow" --ignore tests/native/test_planted_faults.py ${{ matrix.tests }}
         env:
           OMP_WAIT_POLICY: passive

@@ -87,7 +87,7 @@ def gan_samples(store: Store, path: Path) -> None:
     classes = store.data().classes
     figure = Figure((9, 1.25 * len(classes)), layout="constrained")
     for label, axes in enumerate(figure.subplots(len(classes), squeeze=False)[:, 0]):
-        axes.imshow(make_grid(gan.generated(store, label)[:10], nrow=10).permute(1, 2, 0))
+        axes.imshow(make_grid(gan.generated(store, label)[:10], nrow=10).permute(1, 2, 0).numpy())
         axes.set_title(f"{classes[label]}, generated", fontsize=10, parse_math=False)
         axes.set_axis_off()
     figure.savefig(path, dpi=_DPI)

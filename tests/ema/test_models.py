@@ -295,6 +295,7 @@ def test_a_model_that_cannot_be_deep_copied():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 has no TorchScript")
 def test_a_scripted_model():
     model = torch.jit.script(small_cnn())
     ema = start(model)
