@@ -4,6 +4,7 @@ import gc
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from functools import lru_cache
 from typing import Any
 
@@ -174,3 +175,19 @@ def check_saved(saved: Any, shadows: Sequence[Tensor]) -> None:
         _irregular.check_shapes(
             shadow, tensor, by_position(i, True), f"parameter {i} of the checkpoint"
         )
+
+
+class _Cloned(list[Any]):
+    def __deepcopy__(self, memo: dict[int, Any]) -> list[Any]:
+        return [
+            item.clone()
+            if type(item) is Tensor and not item.requires_grad
+            else deepcopy(item, memo)
+            for item in self
+        ]
+
+
+def quick_to_copy(state: dict[str, Any]) -> dict[str, Any]:
+    """The originals deep-copy a checkpoint, which takes ten times as long a tensor as a clone."""
+    saved = state.get("shadow_params")
+    return {**state, "shadow_params": _Cloned(saved)} if isinstance(saved, list) else state

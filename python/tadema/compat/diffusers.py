@@ -13,7 +13,7 @@ from ..interrupts import to_the_end
 from ..schedules import Schedule
 from ._counting import optional_schedule, scheduled_decay, weight_of
 from ._extras import needs_extra
-from ._update import ReleasingUpdater, check_saved, copy_into, undone_on_error
+from ._update import ReleasingUpdater, check_saved, copy_into, quick_to_copy, undone_on_error
 
 with needs_extra("diffusers"):
     from diffusers import training_utils
@@ -83,5 +83,5 @@ class EMAModel(training_utils.EMAModel):
 
     def _load(self, state_dict: dict[str, Any]) -> None:
         with undone_on_error(self):
-            super().load_state_dict(state_dict)
+            super().load_state_dict(quick_to_copy(state_dict))
         self._update = ReleasingUpdater()  # the new shadows may be laid out differently

@@ -13,7 +13,7 @@ from ..interrupts import Action, Swap, to_the_end
 from ..schedules import Adaptive, Schedule, weight_at
 from ._counting import Rates, optional_schedule, weight_of
 from ._extras import needs_extra
-from ._update import Updater, check_saved, copy_into, undone_on_error
+from ._update import Updater, check_saved, copy_into, quick_to_copy, undone_on_error
 
 with needs_extra("torch-ema"):
     import torch_ema
@@ -109,7 +109,7 @@ class ExponentialMovingAverage(torch_ema.ExponentialMovingAverage):  # type: ign
     def _load(self, state_dict: dict[str, Any], before: list[Tensor]) -> None:
         saved = state_dict["shadow_params"]
         with undone_on_error(self):
-            super().load_state_dict(state_dict)
+            super().load_state_dict(quick_to_copy(state_dict))
         # The original casts to the model's dtype, which would round an fp32 average of bf16.
         for i, (old, new) in enumerate(zip(before, self.shadow_params, strict=True)):
             if old.itemsize > new.itemsize:
