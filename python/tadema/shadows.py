@@ -241,7 +241,7 @@ class Shadows:
             if id(old) in taken or not fits(old, live[i], *form):
                 _refuse_capture(entry.names[0])
                 shadows[i] = allocate_like(live[i], *form)
-                self._fill([shadows[i]], [old], entry.names)
+                self._fill([shadows[i]], [old], entry.names[:1])
             self.by_name.update(dict.fromkeys(entry.names, shadows[i]))
             taken.add(id(shadows[i]))
 

@@ -45,10 +45,11 @@ class Interrupter:
             due = self.count in self.at
             if not self.at:
                 self.points.append(_stack(frame))
-        error = self.error
-        PENDING[number]
+        # Renewed last, as Python 3.10 also runs handlers at a jump.
         if due:
-            raise error
+            PENDING[number]
+            raise self.error
+        PENDING[number]
 
     def run(self, action, check):
         """Checks while the exception is alive, as an `except` clause that saves the model would."""
