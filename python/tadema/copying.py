@@ -50,7 +50,15 @@ def _copying_plan(backend: str | None) -> Plan:
 
 def unusual(tensors: tuple[Tensor, ...], backend: str | None) -> Sequence[int]:
     """The places of those that are not ordinary and flat; far quicker than checking each."""
-    return _copying_plan(backend).read(Lists.of_pairs(tensors, tensors)).leftovers
+    leftovers = set(_copying_plan(backend).read(Lists.of_pairs(tensors, tensors)).leftovers)
+    # The table sees a storage that was freed, but not one that was only shrunk.
+    return [
+        i
+        for i, tensor in enumerate(map(local, tensors))
+        if i in leftovers
+        or tensor.untyped_storage().nbytes()
+        < tensor.storage_offset() * tensor.itemsize + tensor.nbytes
+    ]
 
 
 def fits(shadow: Tensor, live: Tensor, dtype: torch.dtype, device: torch.device) -> bool:

@@ -34,6 +34,9 @@ class StructureWatch:
     the sets of `unsaved` buffers' keys, since one of those may become a tensor to track.
     """
 
+    _unsaved: Sequence[set[str]] = ()  # as in the pickles of release 0.1.0
+    _unsaved_then: Sequence[set[str]] = ()
+
     def __init__(
         self, modules: Sequence[nn.Module], vacant: list[Slot], unsaved: list[set[str]]
     ) -> None:

@@ -354,3 +354,10 @@ def test_an_unsaved_buffer_that_becomes_a_saved_tensor_is_noticed(saved):
     model.position = saved
     with pytest.raises(ValueError, match="has 'position', which the EMA does not track"):
         ema.update()
+
+
+def test_a_parameter_whose_storage_was_shrunk_is_refused():
+    model = nn.Linear(8, 8)
+    model.weight.untyped_storage().resize_(16)
+    with pytest.raises(ValueError, match="'weight' in the model has no memory"):
+        tadema.EMA(model)

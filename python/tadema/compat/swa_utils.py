@@ -28,7 +28,7 @@ __all__ = [
 ]
 
 MultiAvgFn = Callable[[Sequence[Tensor], Sequence[Tensor], Tensor | int], None]
-_SWA = Uniform()
+_equal_weights = Uniform()  # whole pickled models refer to this name
 
 
 class _FusedAvgFn:
@@ -61,7 +61,7 @@ def get_ema_multi_avg_fn(decay: float = 0.999, *, schedule: Schedule | None = No
 
 def get_swa_multi_avg_fn() -> MultiAvgFn:
     """A `multi_avg_fn` that gives every model the same weight."""
-    return _FusedAvgFn(_SWA)
+    return _FusedAvgFn(_equal_weights)
 
 
 def get_tadema_multi_avg_fn(
@@ -80,12 +80,12 @@ def _schedule_of(function: Any) -> Schedule | None:
     if isinstance(function, _FusedAvgFn):
         return function.schedule
     if function is None:
-        return _SWA
+        return _equal_weights
     inner = getattr(function, "__wrapped__", None)  # inside torch.no_grad, and nothing else
     code = getattr(inner, "__code__", None)
     if code in _TORCH_EMA:
         return Constant(float(inspect.getclosurevars(inner).nonlocals["decay"]))  # type: ignore[arg-type]
-    return _SWA if code in _TORCH_SWA else None
+    return _equal_weights if code in _TORCH_SWA else None
 
 
 class AveragedModel(swa_utils.AveragedModel):
@@ -97,7 +97,7 @@ class AveragedModel(swa_utils.AveragedModel):
         super().__init__(model, *args, **kwargs)
         self.schedule = optional_schedule(schedule)
         self._pairings, self._count = Pairings(), Mirror()
-        self._recognised: tuple[Any, Schedule | None] = (None, _SWA)
+        self._recognised: tuple[Any, Schedule | None] = (None, _equal_weights)
 
     def _current_schedule(self) -> Schedule | None:
         if self.schedule is not None:
