@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*)
 
-.PHONY: demo test lint bench chart paper gpu-check clean
+.PHONY: demo test lint bench chart paper gpu-check clean simulator simulator-libraries
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/python examples/digits.py
@@ -31,6 +31,16 @@ paper: $(VENV)/.installed-paper
 # Offline: it uses the packages that $(PYTHON) already has.
 gpu-check:
 	$(PYTHON) scripts/gpu_check.py $(ARGS)
+
+# tests/simulator/run.sh builds these before each command, and sets the variables.
+SIMULATED_CUDA := $(SIM_BUILD)/extensions/tadema_kernels/_cuda.abi3.so
+simulator: simulator-libraries $(SIMULATED_CUDA)
+
+simulator-libraries:
+	$(MAKE) -C tests/simulator
+
+$(SIMULATED_CUDA): setup.py $(wildcard csrc/*.cu csrc/*.h)
+	TADEMA_CUDA_ARCHS=90 $(SIM_PYTHON) tests/simulator/build_extensions.py $(SIM_BUILD)/extensions
 
 clean:
 	rm -rf build dist *.egg-info tadema_kernels/*.so $(VENV)/.installed-*
