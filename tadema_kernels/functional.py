@@ -3,22 +3,19 @@
 import functools
 import random
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from .capture import check_capturable, is_capturing
 from .checks import check_tensor
 from .plan import Plan
 from .rate import WORD, Rate, checked_tanh, scramble, tanh_weight
 from .scalars import checked_count, checked_number
 
 _seeds = random.Random()  # private, so that no generator of the user's is advanced
-
-
-def is_capturing() -> bool:
-    """Whether a CUDA graph is being captured. Never starts CUDA."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 @functools.lru_cache(maxsize=16)
@@ -41,6 +38,8 @@ def _number_if_on_host(name: str, value: float | Tensor) -> float | Tensor:
         raise ValueError(
             f"{name} must be one real number, not {value.dtype} of shape {tuple(value.shape)}"
         )
+    if is_capturing():
+        check_capturable(value, name)
     return value.item() if value.is_cpu else value.detach().reshape(()).resolve_neg()
 
 
@@ -157,6 +156,11 @@ def _traced(value: float | Tensor) -> Tensor:
     return torch.ones((), dtype=torch.float64, device="cpu") * value
 
 
+def _untraced(value: Tensor) -> float | Tensor:
+    """A number again, since a capture accepts one and refuses a CPU tensor."""
+    return value.item() if value.is_cpu and value.numel() == 1 else value
+
+
 @torch.library.custom_op("tadema::ema_update_", mutates_args=["shadows"], tags=_TAGS)
 def _ema_op(
     shadows: list[Tensor],
@@ -165,7 +169,7 @@ def _ema_op(
     seed: int | None,
     backend: str | None,
 ) -> None:
-    ema_update_(shadows, params, decay, seed=seed, backend=backend)
+    ema_update_(shadows, params, _untraced(decay), seed=seed, backend=backend)
 
 
 @torch.library.custom_op("tadema::tadema_update_", mutates_args=["shadows"], tags=_TAGS)
@@ -179,8 +183,9 @@ def _tadema_op(
     seed: int | None,
     backend: str | None,
 ) -> None:
+    count: Any = _untraced(step)
     tadema_update_(
-        shadows, params, step, decay=decay, tau=tau, warmup=warmup, seed=seed, backend=backend
+        shadows, params, count, decay=decay, tau=tau, warmup=warmup, seed=seed, backend=backend
     )
 
 

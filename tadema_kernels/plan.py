@@ -10,6 +10,7 @@ from torch.autograd.graph import increment_version
 from torch.nn import Parameter
 
 from . import backends, staging
+from .capture import check_capturable, is_capturing
 from .checks import KERNEL_DTYPES, Label, check_pairs, check_step, list_label
 from .dtensor import check_sharded_alike
 from .launchers import Launcher, Rows
@@ -34,6 +35,15 @@ def _check_sharding(lists: Lists, label: Label) -> None:
             check_sharded_alike(shadows[i], param, label(i, True), name)
         for other in (lists.grads[i], *lists.states_of(i)) if lists.is_stepped(i) else ():
             check_sharded_alike(other, param, "its gradient or optimizer state", name)
+
+
+def _check_capturable(lists: Lists, label: Label) -> None:
+    for i, param in enumerate(lists.params):
+        sides = [(param, False)] if lists.is_averaged(i) or lists.is_stepped(i) else []
+        sides += [(shadows[i], True) for shadows in lists.shadows if lists.is_averaged(i)]
+        for tensor, written in sides:
+            if isinstance(tensor, Tensor):  # anything else gets an error of its own
+                check_capturable(tensor, label(i, written))
 
 
 class Plan:
@@ -88,6 +98,8 @@ class Plan:
 
     def check(self, work: Work, lists: Lists, label: Label) -> None:
         """Raises unless `run` can do all of `work`."""
+        if is_capturing():
+            _check_capturable(lists, label)
         if self._sharded and work is not self._sharding_checked:
             _check_sharding(lists, label)
             self._sharding_checked = work
@@ -160,6 +172,7 @@ class Plan:
             or self._sharded
             or not rate.weight  # a skip, or a rate that the device decides
             or rate.device_step is not None
+            or is_capturing()  # `check` has more to check then
             or (1 in flags if copied is None else copied != flags)
             or not backends.table_builder(self.backend).holds(table, (shadows, params), len(held))
         ):

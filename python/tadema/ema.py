@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tadema_kernels import backends
+from tadema_kernels.capture import is_capturing
 from tadema_kernels.rate import COPY, SKIP, Rate
 
 from . import checkpoint, export
@@ -21,7 +22,7 @@ from .inventory import Inventory, Model
 from .receiver import Receiver
 from .schedules import Schedule, as_schedule
 from .selection import Include, Selection
-from .shadows import Binding, Device, Shadows
+from .shadows import Binding, Device, Shadows, checked_device, refuse_under_graph
 from .sharded import ShardedShadows
 from .timeline import Tick, Timeline, Timing
 
@@ -109,7 +110,20 @@ class EMA(Driven):
     @schedule.setter
     def schedule(self, decay: float | Schedule) -> None:
         schedule = _schedule_for(decay, self._target is not None)
-        self._timeline.timing = replace(self._timeline.timing, schedule=schedule)
+        timing = replace(self._timeline.timing, schedule=schedule)
+        self._check_timing(timing, "assigning another schedule")
+        self._timeline.timing = timing
+
+    def _check_timing(self, timing: Timing, change: str) -> None:
+        if self._shadows.captured is not None and timing != self._timeline.timing:
+            refuse_under_graph(change)
+
+    def release(self) -> None:
+        """Frees it from its optimizer, and from CUDA graphs, which must not replay again."""
+        super().release()
+        if self._shadows.captured is not None:
+            self._timeline.step = self.step  # a write that tells a recorder of unseen replays
+            self._shadows.captured = None
 
     @property
     def shadows(self) -> Mapping[str, Tensor]:
@@ -182,7 +196,9 @@ class EMA(Driven):
         """The coming update, and the rate to launch it with. Changes nothing."""
         if self._applied:
             self._refuse_inside_applied("an update")
-        tick = self._timeline.next(self._shadows.first, skip)
+        if capturing := is_capturing():
+            self._shadows.check_capturable()
+        tick = self._timeline.next(self._shadows.first, skip, capturing)
         # Before the start, `_catch_up` makes the copy if anyone asks for it.
         if tick.rate is COPY and tick.step < self._timeline.timing.start_after and not self._target:
             return tick, SKIP
@@ -196,6 +212,8 @@ class EMA(Driven):
         feed: Callable[[], None] = _nothing,
     ) -> None:
         feed()
+        if is_capturing():
+            self._shadows.captured = source.model
         if binding is not None:
             if binding.shadows[0].is_cuda:  # it may only just have followed the model there
                 self._timeline.reserve(binding.shadows[0].device)
@@ -267,6 +285,11 @@ class EMA(Driven):
 
     def to(self, device: Device) -> "EMA":
         """Keeps the average on `device`. With None it follows the model again, as at first."""
+        if self._shadows.captured is not None:
+            binding = self._bind()  # if the model has moved, its graph has ended
+            places = (None, binding.shadows[0].device, binding.live[0].device)
+            if checked_device(device) not in places:
+                refuse_under_graph(f"moving the average to {device}")
         self._shadows.move(device)
         self._bind()
         return self
@@ -282,6 +305,7 @@ class EMA(Driven):
     def _prepare_load(self, state_dict: Mapping[str, Any]) -> Callable[[], None]:
         self._refuse_inside_applied("load_state_dict()")
         step, timing, saved = checkpoint.decode(state_dict, self.schedule)
+        self._check_timing(timing, "loading another schedule, start_after, every or sync_every")
         self._prepare_feed(self._bind())
         load = self._shadows.prepare_load(self._own, saved)
         checkpoint.check_count(state_dict)

@@ -67,6 +67,12 @@ class EMAGroup(Driven):
     def _update(self, skip: Tensor | None, model: Model | None = None) -> None:
         self._joint.run(skip, model)
 
+    def release(self) -> None:
+        """Frees the group from its optimizer, and from CUDA graphs, which must not replay again."""
+        super().release()
+        for member in self:
+            member.release()
+
     def reset(self) -> None:
         """Starts every average again from the model's present values."""
         for member in self:

@@ -14,6 +14,7 @@ from tadema_kernels.plan import Plan, Work
 from tadema_kernels.rate import SKIP, Rate
 from tadema_kernels.step import MAX_STATES, Step
 
+from .copying import fits
 from .ema import EMA
 from .inventory import Inventory, Model
 from .shadows import Binding
@@ -27,6 +28,14 @@ class Stepped:
     states: list[tuple[Tensor, ...]]
     owners: list[bytes]
     labels: list[str]
+
+    def states_fit(self) -> bool:
+        """False once a parameter has been moved, cast or laid out anew under its states."""
+        return all(
+            fits(state, param, param.dtype, param.device)
+            for param, states in zip(self.params, self.states, strict=True)
+            for state in states
+        )
 
 
 def _joint_rate(rates: Sequence[Rate]) -> Rate:
@@ -119,8 +128,11 @@ class JointUpdate:
         stepped: Stepped | None = None,
         grads: Column = (),
         step: Step | None = None,
-    ) -> None:
-        """Checks everything, and only then steps and averages."""
+    ) -> bool:
+        """Checks everything, and only then steps and averages.
+
+        Returns False, and does neither, if the states must first follow their parameters.
+        """
         members = self.members
         ticks = [member._begin(skip) for member in members]
         source: Any = members[0]._look_at(model) if members else None
@@ -134,7 +146,9 @@ class JointUpdate:
             if bindings and (work.leftovers or recast):
                 bindings = [member._shadows.bind(source) for member in members]
                 layout, lists, work = self._read(bindings, stepped, grads, not rate.skips)
-            self._work = work
+            is_new, self._work = work is not self._work, work
+            if is_new and work.leftovers and stepped and not stepped.states_fit():
+                return False
             self._plan.check(work, lists, layout.label)
         own: Sequence[Binding | None] = bindings or [
             None if rests else member._shadows.bind(source)
@@ -148,6 +162,7 @@ class JointUpdate:
             if binding and not bindings:
                 binding.run(alone)
             member._finish(tick, source, binding, feed)
+        return True
 
 
 def _bind_together(members: Sequence[EMA], source: Inventory) -> list[Binding]:

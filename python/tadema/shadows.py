@@ -5,20 +5,21 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import repeat
 from operator import attrgetter
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
+from tadema_kernels.capture import check_capturable, is_capturing
 from tadema_kernels.checks import SHADOW_FLOATS, check_shape, check_tensor
 from tadema_kernels.dtensor import is_dtensor
-from tadema_kernels.functional import is_capturing
 from tadema_kernels.lists import Lists, Tensors
 from tadema_kernels.plan import Plan, Work
 from tadema_kernels.rate import COPY, Rate
 
 from . import fsdp
 from .copying import Copier, allocate_all, allocate_like, fits, unusual
-from .inventory import Entry, Inventory
+from .inventory import Entry, Inventory, Model
 from .selection import Selection, require_same_names
 
 Device = torch.device | str | int | None
@@ -56,6 +57,14 @@ def shadow_dtype(
 def _refuse_capture(name: str) -> None:
     if is_capturing():  # each replay would fill the shadow anew
         raise RuntimeError(f"{name!r} changed since the last update before capture")
+
+
+def refuse_under_graph(change: str) -> NoReturn:
+    raise RuntimeError(
+        f"{change} is refused: a CUDA graph has captured this average's update, and its replays "
+        "would go on with the old settings and memory. Drop the graph and call ema.release(); if "
+        "an optimizer made the updates, then give it the average again"
+    )
 
 
 def check_tracked_shape(name: str, own: torch.Size, live: torch.Size, remedy: str = "") -> None:
@@ -110,6 +119,8 @@ class Binding:
 class Shadows:
     """Holds a shadow for each tracked name. Tied names share one."""
 
+    captured: Model | None = None  # the model that a CUDA graph averages into these shadows
+
     def __init__(
         self,
         inventory: Inventory,
@@ -130,7 +141,7 @@ class Shadows:
         self._rebind(inventory, *selection.first_choice(inventory))
 
     def __getstate__(self) -> dict[str, object]:
-        return {**self.__dict__, "_binding": None}  # it holds addresses
+        return {**self.__dict__, "_binding": None, "captured": None}  # both are about addresses
 
     @property
     def is_apart(self) -> bool:
@@ -140,6 +151,10 @@ class Shadows:
     @property
     def first(self) -> Tensor:
         return next(iter(self.by_name.values()))
+
+    def check_capturable(self) -> None:
+        for name, shadow in self.by_name.items():
+            check_capturable(shadow, f"{name!r} in the average")
 
     def bind(
         self, inventory: Inventory, adopt: Collection[str] = (), verify: bool = True
@@ -184,7 +199,7 @@ class Shadows:
             binding = replace(binding, work=work)
             if not binding.same_dtypes() or any(map(is_dtensor, binding.live)):
                 return None
-        if work.leftovers:
+        if work.leftovers or is_capturing():
             if any(binding.shadows[i].shape != binding.live[i].shape for i in work.leftovers):
                 return None
             self._plan.check(work, binding.lists, binding.label)
@@ -235,11 +250,15 @@ class Shadows:
     def _refit(self, shadows: dict[int, Tensor], entries: list[Entry], live: Tensors) -> None:
         """Lays out anew those that no longer fit, one at a time, so that the old ones are freed."""
         taken = set()
+        # A graph ends when its own model changes. For any other model it must keep its shadows.
+        graphed = None if self.captured is None else set(map(id, Inventory(self.captured).tensors))
         for i, old in shadows.items():
             entry, form = entries[i], self._format(entries[i], live[i], old)
             # A shadow already taken belonged to tensors that are no longer tied.
             if id(old) in taken or not fits(old, live[i], *form):
                 _refuse_capture(entry.names[0])
+                if graphed is not None and id(live[i]) not in graphed:
+                    refuse_under_graph(f"following another model's {entry.names[0]!r}")
                 shadows[i] = allocate_like(live[i], *form)
                 self._fill([shadows[i]], [old], entry.names[:1])
             self.by_name.update(dict.fromkeys(entry.names, shadows[i]))

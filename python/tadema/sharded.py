@@ -10,7 +10,7 @@ from tadema_kernels.dtensor import is_dtensor
 from tadema_kernels.rate import Rate
 
 from .copying import whole
-from .inventory import Inventory
+from .inventory import Inventory, Model
 from .selection import Selection, require_same_names
 from .shadows import Binding, Device, Shadows, check_saved, check_tracked_shape, shadow_dtype
 
@@ -63,6 +63,7 @@ class ShardedShadows:
     """Stands in for `Shadows`. Only `gathered` talks to the other ranks."""
 
     is_apart = True
+    captured: Model | None = None
 
     def __init__(
         self,
@@ -94,6 +95,9 @@ class ShardedShadows:
         self.part = Shadows(
             self._view, Selection(selection.buffers, None, False), dtype, backend, device
         )
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**self.__dict__, "captured": None}
 
     def _shadow_bytes(self, inventory: Inventory, i: int) -> int:
         tensor, entry = inventory.tensors[i], inventory.entries[i]
@@ -132,6 +136,9 @@ class ShardedShadows:
     @property
     def first(self) -> Tensor:
         return self.part.first
+
+    def check_capturable(self) -> None:
+        self.part.check_capturable()
 
     def bind(self, inventory: Inventory, verify: bool = True) -> Binding:
         if (

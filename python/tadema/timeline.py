@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tadema_kernels.functional import is_capturing
+from tadema_kernels.capture import is_capturing
 from tadema_kernels.rate import COPY, SKIP, Rate
 from tadema_kernels.scalars import checked_count
 
@@ -91,6 +91,10 @@ class Timeline:
     updates, or a gradient scaler skips them. From then on it is `_base + _added`.
     """
 
+    # How often the count has been written, and how often that was not an update on the device.
+    # Replays are in neither. A reader that must not wait can bound the count by them.
+    writes = host_writes = 0
+
     def __init__(self, timing: Timing) -> None:
         self.timing = timing
         self._base = 0
@@ -103,11 +107,18 @@ class Timeline:
 
     @step.setter
     def step(self, step: int | Tensor) -> None:
-        if self._added is not None and (self._on_device or isinstance(step, Tensor)):
+        from_host = not isinstance(step, Tensor)
+        self.writes += 1
+        self.host_writes += from_host
+        if self._added is not None and (self._on_device or not from_host):
             self._added.fill_(step - self._base)  # in place: a graph may hold its address
             self._on_device = True
         else:
             self._base = int(step)
+
+    def unread_step(self) -> int | Tensor:
+        """The present count, without waiting for it."""
+        return self._base + (self._added if self._on_device and self._added is not None else 0)
 
     def reserve(self, device: torch.device) -> Tensor:
         """Makes the device's counter. Made during a capture, it would be zeroed by each replay."""
@@ -115,19 +126,18 @@ class Timeline:
             if is_capturing():
                 raise RuntimeError("call update() once on this device before capturing a graph")
             with torch.inference_mode(False):
-                self._added = (torch.tensor(0) if self._added is None else self._added).to(device)
+                if self._added is None:  # a copy from the host would wait for the device
+                    self._added = torch.zeros((), dtype=torch.int64, device=device)
+                self._added = self._added.to(device)
         return self._added
 
-    def next(self, shadow: Tensor, skip: Tensor | None = None) -> Tick:
+    def next(self, shadow: Tensor, skip: Tensor | None, capturing: bool) -> Tick:
         """The coming update, which does nothing if `skip` is nonzero. Assign its `step` when done.
 
         A count that leaves the host goes to the device of `shadow`.
         """
-        capturing = is_capturing()
         if shadow.is_cuda:
             self.reserve(shadow.device)
-        elif capturing:
-            raise RuntimeError("a CUDA graph cannot replay an update of an average on the CPU")
         if self._on_device or capturing or skip is not None:
             if is_built_in(self.timing.schedule) and _keeps_host_free(shadow):
                 skip = None if skip is None else skip.to(shadow.device)

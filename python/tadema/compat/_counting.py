@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tadema_kernels.functional import is_capturing
+from tadema_kernels.capture import is_capturing
 from tadema_kernels.rate import Rate, scramble
 from tadema_kernels.scalars import checked_number
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from tadema_kernels.capture import check_capturable, is_capturing
 from tadema_kernels.checks import KERNEL_DTYPES, Label, check_shape, check_tensor, is_strided
 from tadema_kernels.plan import Plan
 from tadema_kernels.rate import Rate, scramble
@@ -130,6 +131,8 @@ def prepare(
     for i, pair in enumerate(zip(shadows, live, strict=True)):
         names = label(i, True), label(i, False)
         check_shapes(*pair, *names)
+        for tensor, name in zip(pair, names, strict=True) if is_capturing() else ():
+            check_capturable(tensor, name)
         pair = _local_shards(*pair, *names)
         (fused if is_regular(*pair) else single)[i] = pair
     for i in _covered(fused):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from tadema_kernels.functional import is_capturing
+from tadema_kernels.capture import is_capturing
 from tadema_kernels.lists import Column, Tensors
 from tadema_kernels.rules import Rule
 from tadema_kernels.step import Step
@@ -115,14 +115,15 @@ class Fused(Optimizer):
 
     def _count_device(self, params: Tensors, found_inf: Tensor | None) -> torch.device:
         """The counts are on the host, as long as the host can know them."""
-        if self._roster is not None and not self._roster.counts.is_cpu:
-            return self._roster.counts.device
+        home = params[0].device if params else _CPU
+        if self._roster is not None and self._roster.counts.device == home != _CPU:
+            return home
         capturable = any(map(_counts_on_device, self.param_groups))
         if is_capturing() and self._keeps_step and not capturable:
             raise RuntimeError("a CUDA graph would freeze the step count; pass capturable=True")
         if found_inf is not None:
             return found_inf.device
-        return params[0].device if capturable and params else _CPU
+        return home if capturable else _CPU
 
     def _current_roster(self, params: Tensors, grads: Column, found_inf: Tensor | None) -> Roster:
         keys = [self._state_keys(group) for group in self.param_groups]
@@ -133,7 +134,7 @@ class Fused(Optimizer):
             or roster.keys != keys
             or roster.counts.device != device
             or not roster.holds(self, params)
-            or (self._joint.had_leftovers and not roster.states_fit())
+            or (self._joint.had_leftovers and not roster.stepped.states_fit())
         ):
             roster = self._roster = Roster(self, grads, keys, self._keeps_step, device, roster)
         return roster
@@ -167,11 +168,14 @@ class Fused(Optimizer):
             _refuse_host_tensors(groups)
             self._captured.append(roster)
         if not roster.stepped.params:
-            return joint.run(found_inf)
+            joint.run(found_inf)
+            return
         grads = roster.gradients(grads)
         step = Step(self._rule, groups, roster.counts, scale, found_inf)
-        joint.run(found_inf, None, roster.stepped, grads, step)
-        roster.advance(grads, found_inf)
+        if joint.run(found_inf, None, roster.stepped, grads, step):
+            roster.advance(grads, found_inf)
+        else:
+            self._step()  # `_current_roster` now sees the leftovers, and lays the states out anew
 
 
 def _refuse_host_tensors(groups: list[tuple[Any, ...]]) -> None:

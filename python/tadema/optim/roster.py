@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from tadema_kernels.capture import is_capturing
 from tadema_kernels.checks import check_step
 from tadema_kernels.dtensor import is_dtensor
-from tadema_kernels.functional import is_capturing
 from tadema_kernels.lists import Column, Tensors
 from tadema_kernels.step import upload
 
@@ -151,14 +151,6 @@ class Roster:
             added = added * (found_inf.reshape(()).to(self.counts.device) == 0)
         self.counts.add_(added)
 
-    def states_fit(self) -> bool:
-        """False once a parameter has been cast or laid out anew under its states."""
-        return all(
-            fits(state, param, param.dtype, param.device)
-            for param, states in zip(self.stepped.params, self.stepped.states, strict=True)
-            for state in states
-        )
-
     def holds(self, optimizer: Optimizer, params: Tensors) -> bool:
         state = optimizer.state
         try:
@@ -182,8 +174,13 @@ def _check_state(param: Tensor, state: dict[str, Any], keys: list[str], label: s
                 f"the {key} of {label} has shape {tuple(tensor.shape)}, "
                 f"but the parameter has {tuple(param.shape)}"
             )
-        if tensor is None and is_capturing():  # each replay would zero it
-            raise RuntimeError(f"{label} has no {key} yet; take one step before capturing a graph")
+        # Each replay would fill a new state again.
+        if is_capturing() and (
+            tensor is None or not fits(tensor, param, param.dtype, param.device)
+        ):
+            raise RuntimeError(
+                f"{label} has no {key} that fits it yet; take one step before capturing a graph"
+            )
 
 
 @torch.inference_mode(False)
@@ -195,8 +192,11 @@ def _gather_counts(states: list[dict[str, Any]], keeps_step: bool, device: torch
         raise RuntimeError(
             "the parameters or their gradients changed since the step before capture"
         )
-    steps = [
-        torch.as_tensor(state.get("step", 0), dtype=torch.float32, device=device)
-        for state in states
-    ]
-    return torch.stack(steps) if steps else torch.zeros(0, dtype=torch.float32, device=device)
+    # Those that the host knows go in one upload, since a plain copy of each would wait.
+    steps = [state.get("step", 0) for state in states]
+    remote = {i: s for i, s in enumerate(steps) if isinstance(s, Tensor) and not s.is_cpu}
+    known = [0.0 if i in remote else float(step) for i, step in enumerate(steps)]
+    counts = upload(torch.tensor(known, dtype=torch.float32, device="cpu"), device)
+    if not remote:
+        return counts
+    return torch.stack([remote.get(i, count).to(counts) for i, count in enumerate(counts)])

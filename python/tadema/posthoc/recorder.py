@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from tadema_kernels.scalars import checked_count
 
 from ..group import EMAGroup
@@ -34,6 +36,10 @@ class Recorder:
     Under distributed training every rank makes the same calls, and rank 0 writes.
     """
 
+    _step: int | Tensor  # the group's at the last call; a tensor if that did not read it
+    _ceiling: int  # at least `_step`
+    _writes = (-1, -1)  # the timeline's two tallies at the last call
+
     def __init__(
         self, group: EMAGroup, folder: str | os.PathLike[str], interval: int = 1000
     ) -> None:
@@ -43,15 +49,38 @@ class Recorder:
         self.interval = checked_count("interval", interval, 1)
         self._follow({})
         on_writer(lambda: self.folder.mkdir(parents=True, exist_ok=True))
-        self._must_load = self._step > 0 and on_writer(lambda: bool(listing(self.folder)))
-        if self._step == self._averages[0].start_after == 0:
+        step = self.group.step
+        self._must_load = step > 0 and on_writer(lambda: bool(listing(self.folder)))
+        if step == self._averages[0].start_after == 0:
             self.save()  # a constant decay never quite forgets the initial weights
 
     def _follow(self, history: snapshot.History) -> None:
         self._averages = _recordable(self.group)
-        self._history, self._step = history, self.group.step
+        self._history = history
+        self._note(self.group.step)
         self._branch: str | None = None
         self._must_load = False
+
+    def _note(self, step: int | Tensor, ceiling: int | None = None) -> None:
+        timeline = self.group[0]._timeline
+        self._step, self._ceiling = step, int(step) if ceiling is None else ceiling
+        self._writes = timeline.writes, timeline.host_writes
+
+    def _bound(self) -> int | None:
+        """A number that the step has not passed, if at most one update came since the last call.
+
+        A scaler may have skipped that update, and only the device knows.
+        """
+        first = self.group[0]
+        writes, host_writes = self._writes
+        updates = first._timeline.writes - writes
+        if first._timeline.host_writes != host_writes or updates > 1:
+            return None
+        return self._ceiling + updates if first._shadows.captured is None else None
+
+    def _is_due(self, step: int) -> bool:
+        due = max(self._averages[0].start_after, step - step % self.interval)
+        return self._last_saved < due <= step
 
     @property
     def _last_saved(self) -> int:
@@ -59,33 +88,40 @@ class Recorder:
 
     def _checked_step(self) -> int:
         """The group's step, if it is still on the run that the snapshots describe."""
-        step = self.group.step
+        before, step = int(self._step), self.group.step
         if self._must_load:
             raise RuntimeError(
                 f"{self.folder} holds snapshots, but not which of them led to step {step}: "
                 f"{_RESUME}, or use an empty folder"
             )
-        if not 0 <= step - self._step <= 1:
+        if not 0 <= step - before <= 1:
             raise RuntimeError(
-                f"the group went from step {self._step} to {step} unseen: call record() after "
+                f"the group went from step {before} to {step} unseen: call record() after "
                 f"every update, and {_RESUME}"
             )
+        self._check_schedules()
+        return step
+
+    def _check_schedules(self) -> None:
         for member, average in zip(self.group, self._averages, strict=True):
             if member.schedule != average.schedule:
                 raise RuntimeError(f"{average.schedule} was changed while it was being recorded")
-        return step
 
     def record(self) -> None:
         """Call this after every update. It takes a snapshot if one is due."""
-        step = self._step = self._checked_step()
-        start = self._averages[0].start_after
-        due = max(start, step - step % self.interval)
-        if self._last_saved < due <= step:
+        bound = self._bound()
+        if bound is not None and not self._must_load and not self._is_due(bound):
+            self._check_schedules()
+            return self._note(self.group[0]._timeline.unread_step(), bound)
+        step = self._checked_step()
+        self._note(step)
+        if self._is_due(step):
             self.save()
 
     def save(self) -> Path:
         """Takes a snapshot now, unless this step has one, and returns its path."""
-        step = self._step = self._checked_step()
+        step = self._checked_step()
+        self._note(step)
         if step != self._last_saved:
             contents = capture(list(self.group))
             branch = self._branch = self._branch or on_writer(lambda: new_branch(self.folder))
@@ -106,7 +142,7 @@ class Recorder:
             raise ValueError(f"the checkpoint does not list its 'snapshots': {_RESUME}")
         history = snapshot.decode_history(json.loads(state_dict["snapshots"]))
         self.group.load_state_dict({k: v for k, v in state_dict.items() if k != "snapshots"})
-        branch, never_trained = self._branch, self._step == 0
+        branch, never_trained = self._branch, int(self._step) == 0
         self._follow(history)
         if branch and never_trained and branch not in history:  # no run began from those weights
             on_writer(lambda: path_of(self.folder, branch, 0).unlink(missing_ok=True))
