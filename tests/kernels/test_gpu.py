@@ -1,42 +1,17 @@
 """What only a real card can show: launches, streams, graphs and devices."""
 
-import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from gpu_support import ON_BOTH_BACK_ENDS, captured, churn, device_events
 from support import FLOATS, assert_near, assert_same, no_sync, oracle_tanh, to_numpy
 
 import tadema
 import tadema_kernels as tk
 from tadema.compat.swa_utils import AveragedModel
 
-pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("kernel", ["cuda", "triton"], indirect=True)]
-
-
-def device_events(call):
-    torch.cuda.synchronize()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        call()
-        torch.cuda.synchronize()
-    on_card = (e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA)
-    return [event.name for event in on_card if not event.is_user_annotation]
-
-
-def captured(call):
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        call()
-    return graph
-
-
-def churn():
-    """Overwrites whatever memory a table might wrongly have given back."""
-    gc.collect()
-    for size in (8, 64, 512, 4096):
-        blocks = [torch.full((size,), -1, device="cuda") for _ in range(64)]
-        blocks += [torch.full((size,), -1).pin_memory() for _ in range(8)]
-    torch.cuda.synchronize()
+pytestmark = ON_BOTH_BACK_ENDS
 
 
 @pytest.mark.parametrize("count", [1, 600, 10_000])
