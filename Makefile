@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*)
 
-.PHONY: demo test lint bench chart paper gpu-check clean simulator simulator-libraries
+.PHONY: demo test test-simulated lint bench chart paper gpu-check clean simulator simulator-libraries
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/python examples/digits.py
@@ -11,11 +11,20 @@ demo: $(VENV)/.installed-demo
 test: $(VENV)/.installed-dev
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 $(ARGS)
 
+# Everything that needs a GPU, then the stream tests on two cards in each of the two schedules.
+# One test takes 17 GB of the card, which costs nothing while it is untouched.
+SIMULATED_PYTEST = SIM_GB=24 PYTHON=$(BIN)/python tests/simulator/run.sh pytest -q -rfEs -n 2 $(ARGS)
+STREAM_TESTS := -m "gpu and not slow" tests/simulator tests/kernels/test_gpu.py tests/kernels/test_staging.py
+test-simulated: $(VENV)/.installed-dev
+	SIM_MODE=lazy SIM_DEVICES=1 $(SIMULATED_PYTEST) -m gpu
+	SIM_MODE=lazy SIM_DEVICES=2 $(SIMULATED_PYTEST) $(STREAM_TESTS)
+	SIM_MODE=eager SIM_DEVICES=2 $(SIMULATED_PYTEST) $(STREAM_TESTS)
+
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror csrc/* tests/native/*.cpp
+	$(BIN)/clang-format --dry-run --Werror csrc/* $(shell find tests -name '*.cpp' -o -name '*.h')
 
 bench: $(VENV)/.installed-dev
 	mkdir -p build

@@ -53,22 +53,24 @@ def microseconds(call: Callable[[], None]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=15, choices=range(1, 1001), metavar="N")
-    epochs = parser.parse_args().epochs
+    parser.add_argument("--backend", help="by default, the fastest that works")
+    parser.add_argument("--save", metavar="FILE", help="where to write the averaged weights")
+    options = parser.parse_args()
 
     torch.manual_seed(0)
     train, test = load_data()
     loader = DataLoader(train, batch_size=32, shuffle=True)
     model = build_model()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
-    ema = tadema.EMA(model)
+    ema = tadema.EMA(model, backend=options.backend)
 
     # Only for the comparison. The two take turns to go first, when the caches are coldest.
     rival = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.999))
     updates = {"tadema": ema.update, "AveragedModel": lambda: rival.update_parameters(model)}
     times: dict[str, list[float]] = {name: [] for name in updates}
 
-    with tqdm(total=epochs * len(loader), desc="training", unit="batch") as progress:
-        for _ in range(epochs):
+    with tqdm(total=options.epochs * len(loader), desc="training", unit="batch") as progress:
+        for _ in range(options.epochs):
             for images, labels in loader:
                 optimizer.zero_grad()
                 nn.functional.cross_entropy(model(images), labels).backward()
@@ -77,12 +79,15 @@ def main() -> None:
                     times[name].append(microseconds(updates[name]))
                 progress.update()
 
+    print(f"device             {torch.cuda.get_device_name() if DEVICE == 'cuda' else 'CPU'}")
     print(f"back end           {ema.backend}")
     print(f"live accuracy      {accuracy(model, test):.1%} of {len(test)} test images")
     with ema.applied():
         print(f"averaged accuracy  {accuracy(model, test):.1%}")
     ours, theirs = map(statistics.median, times.values())
     print(f"update time        {ours:.0f} µs; AveragedModel {theirs:.0f} µs ({theirs / ours:.1f}x)")
+    if options.save:
+        torch.save(ema.averaged_state_dict(), options.save)
 
 
 if __name__ == "__main__":

@@ -30,7 +30,8 @@ EVERYWHERE = [
 ]
 if find_spec("diffusers"):
     EVERYWHERE.append("fsdp_through_lists_of_parameters")
-each_device = pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+ON_CARDS = [pytest.mark.gpu, pytest.mark.not_simulated("its NCCL has only one rank")]
+each_device = pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=ON_CARDS)])
 
 
 def run_scenarios(ranks, kind, folder, names):

@@ -164,6 +164,7 @@ def test_there_is_no_model_sized_temporary(backend):
 
 
 @pytest.mark.slow
+@pytest.mark.not_simulated("interpreting 2^31 elements takes too long")
 @pytest.mark.parametrize(
     "kernel",
     ["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "triton"))],

@@ -16,17 +16,22 @@ BLOCK = 4096  # kBlockElements
 
 
 def test_elements_past_2_to_the_32(kernel, tmp_path):
-    if kernel.device != "cpu":
-        pytest.skip("needs memory that costs nothing until it is touched")
     skipped, rest = 2**32, 2 * BLOCK + 3
+    if kernel.device == "cuda":
+        torch.cuda.empty_cache()
+        if torch.cuda.mem_get_info()[0] < 17 << 30:
+            pytest.skip("needs 17 GB of GPU memory")
 
-    def sparse_file(name):
-        path = tmp_path / name
+    def untouched(name):
+        if kernel.device == "cuda":
+            return torch.empty(skipped + rest, dtype=torch.bfloat16, device="cuda")
+        path = tmp_path / name  # a sparse file
         tensor = torch.from_file(str(path), True, skipped + rest, dtype=torch.bfloat16)
         path.unlink()
         return tensor
 
-    shadow, param = sparse_file("shadow"), sparse_file("param")
+    shadow, param = untouched("shadow"), untouched("param")
+    shadow[:rest] = shadow[skipped:] = 0
     param[:rest], param[skipped:] = 2, 1
     (whole,) = Plan(kernel.backend).read(Lists.of_pairs((shadow,), (param,))).launchers
     # With the row's first block and byte moved below 0, a launch begins at element `skipped`.

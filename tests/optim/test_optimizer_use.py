@@ -349,9 +349,6 @@ def test_lightning_fits_again_with_a_new_owner(tuned, device, tmp_path):
     lightning = pytest.importorskip("lightning")
     from tadema.integrations.lightning import EMACallback
 
-    if device != "cpu":
-        pytest.skip("Lightning places the model itself")
-
     class Module(lightning.LightningModule):
         def __init__(self):
             super().__init__()
@@ -366,7 +363,12 @@ def test_lightning_fits_again_with_a_new_owner(tuned, device, tmp_path):
     def trainer():
         quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
         return lightning.Trainer(
-            accelerator="cpu", max_epochs=1, callbacks=callback, default_root_dir=tmp_path, **quiet
+            accelerator=device,
+            devices=1,
+            max_epochs=1,
+            callbacks=callback,
+            default_root_dir=tmp_path,
+            **quiet,
         )
 
     callback, module = EMACallback(), Module()

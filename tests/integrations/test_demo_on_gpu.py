@@ -1,0 +1,36 @@
+"""The demo trains on its real images through each GPU back end."""
+
+import re
+import runpy
+
+import pytest
+import torch
+from support import ROOT, assert_same
+
+from tadema_kernels import launchers
+
+LAUNCHERS = {"cuda": launchers.CudaLauncher, "triton": launchers.TritonLauncher}
+EPOCHS, BATCHES = 2, 43
+
+
+@pytest.mark.gpu
+def test_the_demo_learns_the_same_average_through_cuda_and_triton(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("sklearn")
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    launched, launch = [], launchers.GpuLauncher.__call__
+
+    def record(launcher, *arguments):
+        launched.append(type(launcher))
+        launch(launcher, *arguments)
+
+    monkeypatch.setattr(launchers.GpuLauncher, "__call__", record)
+    for backend, launcher in LAUNCHERS.items():
+        options = [f"--epochs={EPOCHS}", f"--backend={backend}", f"--save={tmp_path / backend}"]
+        monkeypatch.setattr("sys.argv", ["digits.py", *options])
+        launched.clear()
+        runpy.run_path(str(ROOT / "examples/digits.py"), run_name="__main__")
+        output = capsys.readouterr().out
+        assert re.search(rf"back end +{backend}\n", output)
+        assert launched.count(launcher) >= EPOCHS * BATCHES
+        assert float(re.search(r"averaged accuracy +([\d.]+)%", output)[1]) > 90
+    assert_same(*(torch.load(tmp_path / backend) for backend in LAUNCHERS))
