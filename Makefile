@@ -11,14 +11,14 @@ demo: $(VENV)/.installed-demo
 test: $(VENV)/.installed-dev
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 $(ARGS)
 
-# Everything that needs a GPU, then the stream tests on two cards in each of the two schedules.
+# All the GPU tests on one card, then those of streams and devices on two, in each schedule.
 # One test takes 17 GB of the card, which costs nothing while it is untouched.
-SIMULATED_PYTEST = SIM_GB=24 PYTHON=$(BIN)/python tests/simulator/run.sh pytest -q -rfEs -n 2 $(ARGS)
-STREAM_TESTS := -m "gpu and not slow" tests/simulator tests/kernels/test_gpu.py tests/kernels/test_staging.py
+SIMULATED := SIM_GB=24 PYTHON=$(BIN)/python tests/simulator/run.sh pytest -q -rfEs -n 2 -m gpu
+STREAM_TESTS := tests/simulator tests/gpu tests/kernels/test_gpu.py tests/kernels/test_staging.py
 test-simulated: $(VENV)/.installed-dev
-	SIM_MODE=lazy SIM_DEVICES=1 $(SIMULATED_PYTEST) -m gpu
-	SIM_MODE=lazy SIM_DEVICES=2 $(SIMULATED_PYTEST) $(STREAM_TESTS)
-	SIM_MODE=eager SIM_DEVICES=2 $(SIMULATED_PYTEST) $(STREAM_TESTS)
+	SIM_MODE=lazy SIM_DEVICES=1 $(SIMULATED) $(ARGS)
+	SIM_MODE=lazy SIM_DEVICES=2 $(SIMULATED) $(STREAM_TESTS) -k "not launch_count" $(ARGS)
+	SIM_MODE=eager SIM_DEVICES=2 $(SIMULATED) $(STREAM_TESTS) -k "not launch_count" $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
