@@ -2,7 +2,8 @@
 
     python scripts/plant_faults.py [WORD]     # only the faults with WORD in their name
 
-It fails if a fault survives. It needs g++ and a built checkout, but no GPU.
+Each kind of run first has a control, with no fault planted. The script fails if a control fails or
+a fault survives. It needs a built checkout and what tests/simulator needs, but no GPU.
 """
 
 import os
@@ -19,17 +20,31 @@ ROOT = Path(__file__).resolve().parents[1]
 # No optimisation, since each fault is compiled once and then runs for a second or so.
 COMPILE = ["g++", "-std=c++17", "-O0", "-fPIC", "-shared", "-ffp-contract=off", "-Icsrc"]
 ALIGNMENT = ["-fsanitize=alignment", "-fno-sanitize-recover=all"]
-# What runs each part of the code: the name of its case of the `kernel` fixture.
+# The kinds of run. The first three are cases of the `kernel` fixture where there is no GPU.
 CPU, CUDA, TRITON = "cpu", "cuda-on-host", "triton"
+CUDA_LAUNCH, TRITON_LAUNCH = "cuda-simulated", "triton-simulated"
+SIMULATED = {CUDA_LAUNCH: "not triton", TRITON_LAUNCH: "triton"}  # and the tests of each
+LAUNCH_TESTS = ["tests/kernels/test_gpu.py", "tests/gpu/test_moves_and_streams.py"]
+SIMULATOR, SIMULATOR_BUILD = "tests/simulator/run.sh", "build/simulator"
+
+LAUNCHERS = "tadema_kernels/launchers.py"
 KERNEL, ELEMENT = (f"tadema_kernels/triton_backend/{name}.py" for name in ("kernel", "element"))
 
 
 class Fault(NamedTuple):
     name: str
-    kernel: str
+    kind: str
     path: str
     right: str
     wrong: str
+
+    @property
+    def title(self) -> str:
+        return f"{self.kind}: {self.name}"
+
+
+def in_both_launches(name: str, path: str, right: str, wrong: str) -> list[Fault]:
+    return [Fault(name, kind, path, right, wrong) for kind in SIMULATED]
 
 
 FAULTS = [
@@ -63,51 +78,144 @@ FAULTS = [
     ),
     Fault("constant random bits", TRITON, ELEMENT, "key + elements", "elements"),
     Fault("no non-finite rule", TRITON, KERNEL, '< float("inf"), moved, p', "< 0, moved, moved"),
+    Fault("wrong stream", CUDA_LAUNCH, LAUNCHERS, "rate, step, stream)", "rate, step, 0)"),
+    Fault(
+        "wrong stream",
+        TRITON_LAUNCH,
+        LAUNCHERS,
+        "self.module.launch(table,",
+        "with torch.cuda.stream(torch.cuda.default_stream()): self.module.launch(table,",
+    ),
+    Fault("wrong device", CUDA_LAUNCH, LAUNCHERS, "rows.cuda_index,", "0,"),
+    *in_both_launches(
+        "device not made current", LAUNCHERS, "device(self.rows.cuda_index)", "device(-1)"
+    ),
+    *in_both_launches(
+        "table freed in flight",  # it comes from another stream's pool, which does not wait
+        LAUNCHERS,
+        "table = self._tables[stream] = upload(self._host_table(), self.device)",
+        """with torch.cuda.stream(torch.cuda.default_stream()):
+                    table = torch.empty_like(self._host_table(), device=self.device)
+                self._tables[stream] = table.copy_(self._host_table().pin_memory(), True)""",
+    ),
+    *in_both_launches(
+        "a graph's table freed",  # the graph borrows the table of its warm-up
+        LAUNCHERS,
+        "if torch.cuda.is_current_stream_capturing():",
+        """if torch.cuda.is_current_stream_capturing() and self._tables:
+                table = next(iter(self._tables.values()))
+            elif torch.cuda.is_current_stream_capturing():""",
+    ),
+    *in_both_launches(
+        "upload not waited for",
+        LAUNCHERS,
+        "table = self._tables[stream] = upload(",
+        "with torch.cuda.stream(torch.cuda.Stream()): table = self._tables[stream] = upload(",
+    ),
+    *in_both_launches(
+        "another stream's upload",
+        LAUNCHERS,
+        "elif stream in self._tables:\n                table = self._tables[stream]",
+        "elif self._tables:\n                table = next(iter(self._tables.values()))",
+    ),
+    # A grid of one block is left alone, since the launch itself would refuse an empty one.
+    Fault(
+        "grid one block short",
+        CUDA_LAUNCH,
+        "csrc/cuda_module.cu",
+        "unsigned(blocks)",
+        "unsigned(blocks - (blocks > 1))",
+    ),
+    Fault(
+        "grid one block short",
+        TRITON_LAUNCH,
+        "tadema_kernels/triton_backend/__init__.py",
+        "[(rows.blocks,)]",
+        "[(max(rows.blocks - 1, 1),)]",
+    ),
 ]
 
 
-def build(copy: Path, fault: Fault) -> dict[str, str]:
-    """Compiles what the fault touches, and returns the tests' environment."""
-    environment = {"PYTHONPATH": f"{copy / 'python'}{os.pathsep}{copy}", "CUDA_VISIBLE_DEVICES": ""}
-    if fault.kernel == CPU:
-        sources = [*map(str, copy.glob("csrc/*.cpp")), f"-I{sysconfig.get_path('include')}"]
-        command = [*COMPILE, "-fopenmp", *sources, "-o", "tadema_kernels/_native.abi3.so"]
-        subprocess.run(command, cwd=copy, check=True)
-    elif fault.kernel == CUDA:
-        command = [*COMPILE, *ALIGNMENT, "tests/native/cuda_on_host.cpp", "-o", "cuda_on_host.so"]
-        subprocess.run(command, cwd=copy, check=True)
-        environment["TADEMA_TEST_SANITIZED"] = str(copy)
-    return {**os.environ, **environment}
+def copy_checkout(copy: Path) -> None:
+    for name in ("csrc", "python", "tadema_kernels", "tests"):
+        shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("Makefile", "README.md", "pyproject.toml", "setup.py"):
+        shutil.copy2(ROOT / name, copy)
 
 
-def catcher(fault: Fault) -> str | None:
-    """The first test that fails or crashes with the fault in place."""
-    with tempfile.TemporaryDirectory() as folder:
-        copy = Path(folder)
-        for name in ("csrc", "python", "tadema_kernels", "tests"):
-            shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
-        shutil.copy(ROOT / "pyproject.toml", copy)
-        source = copy / fault.path
-        source.write_text(source.read_text().replace(fault.right, fault.wrong))
-        chosen = f"{fault.kernel} and not avx2 and not portable and not compile"
-        command = [sys.executable, "-m", "pytest", "tests/kernels", "-xv", "--tb=no"]
-        command += ["-m", "not slow", "-k", chosen]
-        done = subprocess.run(
-            command, cwd=copy, env=build(copy, fault), capture_output=True, text=True
-        )
-    started = re.findall(r"^tests/kernels/(\S+::\w+)", done.stdout, re.MULTILINE)
+def plant(copy: Path, fault: Fault) -> None:
+    source = (copy / fault.path).read_text()
+    if source.count(fault.right) != 1:
+        raise RuntimeError(f"{fault.right!r} is not in {fault.path} exactly once")
+    (copy / fault.path).write_text(source.replace(fault.right, fault.wrong))
+
+
+def failing_test(copy: Path, command: list[str], **variables: str) -> str | None:
+    """The first test that fails or crashes."""
+    environment = {**os.environ, "PYTHONPATH": f"{copy / 'python'}{os.pathsep}{copy}", **variables}
+    done = subprocess.run(
+        [*command, "-xv", "--no-summary"], cwd=copy, env=environment, capture_output=True, text=True
+    )
+    started = re.findall(r"^tests/\w+/(\S+::\w+)", done.stdout, re.MULTILINE)
     if not started:
         raise RuntimeError(f"no test ran:\n{done.stdout}{done.stderr}")
     return started[-1] if done.returncode else None
 
 
+def run_on_host(copy: Path, kind: str) -> str | None:
+    variables = {"CUDA_VISIBLE_DEVICES": ""}
+    if kind == CPU:
+        sources = [*map(str, copy.glob("csrc/*.cpp")), f"-I{sysconfig.get_path('include')}"]
+        command = [*COMPILE, "-fopenmp", *sources, "-o", "tadema_kernels/_native.abi3.so"]
+        subprocess.run(command, cwd=copy, check=True)
+    elif kind == CUDA:
+        command = [*COMPILE, *ALIGNMENT, "tests/native/cuda_on_host.cpp", "-o", "cuda_on_host.so"]
+        subprocess.run(command, cwd=copy, check=True)
+        variables["TADEMA_TEST_SANITIZED"] = str(copy)
+    chosen = f"{kind} and not avx2 and not portable and not compile"
+    command = [sys.executable, "-m", "pytest", "tests/kernels", "-m", "not slow", "-k", chosen]
+    return failing_test(copy, command, **variables)
+
+
+def run_simulated(copy: Path, kind: str) -> str | None:
+    # The copy takes the checkout's build, so it compiles only what the fault has touched.
+    built, own = ROOT / SIMULATOR_BUILD, copy / SIMULATOR_BUILD
+    variables = {"PYTHON": sys.executable, "SIM_DEVICES": "2", "SIM_BUILD": str(built)}
+    subprocess.run([ROOT / SIMULATOR, "true"], env={**os.environ, **variables}, check=True)
+    shutil.copytree(built, own, ignore=shutil.ignore_patterns("cache"))
+    (own / "cache").symlink_to(built / "cache")
+    variables["SIM_BUILD"] = str(own)
+    chosen = f"{SIMULATED[kind]} and not launch_count"
+    for mode in ("eager", "lazy"):
+        command = [str(copy / SIMULATOR), "pytest", *LAUNCH_TESTS, "-k", chosen]
+        if test := failing_test(copy, command, SIM_MODE=mode, **variables):
+            return f"{test} ({mode})"
+    return None
+
+
+def run(kind: str, fault: Fault | None = None) -> str | None:
+    """The test that fails in a scratch copy with `fault` planted, if any does."""
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder)
+        copy_checkout(copy)
+        if fault is not None:
+            plant(copy, fault)
+        return (run_simulated if kind in SIMULATED else run_on_host)(copy, kind)
+
+
 def main(word: str = "") -> int:
+    chosen = [fault for fault in FAULTS if word in fault.title]
+    if not chosen:
+        sys.exit(f"no fault has {word!r} in its name")
     survivors = 0
-    for fault in FAULTS:
-        if word in (title := f"{fault.kernel}: {fault.name}"):
-            test = catcher(fault)
+    for kind in dict.fromkeys(fault.kind for fault in chosen):
+        if test := run(kind):
+            sys.exit(f"{kind}: {test} fails with no fault planted")
+        print(f"{kind + ': control':44}passes", flush=True)
+        for fault in (fault for fault in chosen if fault.kind == kind):
+            test = run(kind, fault)
             survivors += test is None
-            print(f"{title:40}{test or 'SURVIVED'}", flush=True)
+            print(f"{fault.title:44}{test or 'SURVIVED'}", flush=True)
     return 1 if survivors else 0
 
 
