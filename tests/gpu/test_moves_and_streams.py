@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from gpu_support import ON_BOTH_BACK_ENDS, needing_two_cards
+from gpu_support import ON_BOTH_BACK_ENDS, churn, needing_two_cards
 from support import assert_near, fill, oracle_update, to_numpy
 from torch import nn
 
@@ -88,4 +88,21 @@ def test_a_second_stream_does_not_depend_on_the_first(kernel, updater):
         update()
     second.synchronize()
     first.synchronize()
+    assert_near(shadow, 0.75)
+
+
+@on_both_back_ends
+def test_a_queued_update_keeps_its_table_when_its_owner_is_freed(kernel):
+    param, side = kernel.full(5000, 0), torch.cuda.Stream()
+    ema = tadema.EMA([param], Constant(0.5), backend=kernel.backend)
+    shadow = ema.shadows["0"]
+    param.fill_(1)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        ema.update()
+        side.synchronize()  # the table has arrived
+        torch.cuda._sleep(1_000_000_000)
+        ema.update()
+    del ema
+    churn()  # on the default stream, while the side stream sleeps
     assert_near(shadow, 0.75)
