@@ -3,6 +3,7 @@
 import re
 import shutil
 import sys
+import tarfile
 import zipfile
 
 import pytest
@@ -60,9 +61,12 @@ def assert_complete(site, binaries):
 def test_an_sdist_and_the_wheel_made_from_it(source, tmp_path):
     run_python("-m", "build", source, env={"TADEMA_CUDA_ARCHS": "90"})
     (wheel,) = source.glob("dist/*-cp310-abi3-*.whl")
-    assert "tadema/py.typed" in zipfile.ZipFile(wheel).namelist()
+    (sdist,) = source.glob("dist/*.tar.gz")
+    with zipfile.ZipFile(wheel) as zipped, tarfile.open(sdist) as tarred:
+        assert "tadema/py.typed" in zipped.namelist()
+        assert not [name for name in zipped.namelist() + tarred.getnames() if "simulator" in name]
     assert_complete(*install(wheel, tmp_path / "wheel"))
-    assert_complete(*install(next(source.glob("dist/*.tar.gz")), tmp_path / "sdist"))
+    assert_complete(*install(sdist, tmp_path / "sdist"))
     libraries = run("ldd", *tmp_path.glob("wheel/site/tadema_kernels/*.so"))
     assert not re.search("libtorch|libc10|libcudart", libraries)
 

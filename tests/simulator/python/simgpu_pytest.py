@@ -6,10 +6,6 @@ from collections.abc import Generator
 import pytest
 
 
-def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", "not_simulated(reason): needs a real card")
-
-
 def pytest_sessionstart() -> None:
     """Tests that skip themselves where there is no GPU must not pass for a broken simulator."""
     import torch
