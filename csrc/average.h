@@ -24,13 +24,13 @@ struct Average {
   uint32_t key;
 
   TADEMA_INLINE Average(const Blend& blend, int64_t index)
-      : from_param(blend.weight > 0.5),
-        factor(Real<Shadow>(from_param ? blend.weight - 1 : blend.weight)),
+      : from_param(blend.from_param),
+        factor(Real<Shadow>(blend.factor)),
         key(scramble(blend.key ^ uint32_t(index))) {}
 
   TADEMA_INLINE void operator()(uint32_t element, Shadow& shadow, Param param) const {
     const Real<Shadow> s = widen(shadow), p = Real<Shadow>(widen(param));
-    const Real<Shadow> moved = (from_param ? p : s) + factor * (p - s);
+    const Real<Shadow> moved = choose(from_param, p, s) + factor * (p - s);
     const Real<Shadow> result = is_finite(moved) ? moved : p;
     if constexpr (std::is_same_v<Shadow, BFloat16> && std::is_same_v<Param, BFloat16>) {
       // The result lies between two bf16 numbers or is one, so rounding has no edge to mind.
@@ -47,7 +47,7 @@ struct Average {
 // sweep(operation, arrays...) calls operation(i, arrays[i]...), and writes those not const.
 template <class Sweep>
 TADEMA_INLINE void average_row(const Row& row, int k, const Blend& blend, const Sweep& sweep) {
-  if (!blend.writes() || !row.shadow(k)) return;
+  if (!blend.writes || !row.shadow(k)) return;
   if (row.shadow_dtype() == kByte) {
     return sweep(Copy<uint8_t, uint8_t>{}, static_cast<uint8_t*>(row.shadow(k)),
                  static_cast<const uint8_t*>(row.param));
@@ -58,7 +58,7 @@ TADEMA_INLINE void average_row(const Row& row, int k, const Blend& blend, const 
       using Param = decltype(param_type);
       auto* shadow = static_cast<Shadow*>(row.shadow(k));
       auto* param = static_cast<const Param*>(row.param);
-      if (row.copied || blend.weight == 1) {
+      if (row.copied || blend.copies) {
         sweep(Copy<Shadow, Param>{}, shadow, param);
       } else {
         sweep(Average<Shadow, Param>(blend, row.index), shadow, param);

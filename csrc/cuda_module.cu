@@ -8,18 +8,32 @@
 
 namespace tadema {
 
+// Threads that a multiprocessor holds at once, which caps their registers at 48 and 80. Fewer would
+// leave too few loads in flight to fill the bus. Cards before sm_80 may hold no more than 1,024.
+#if __CUDA_ARCH__ >= 800
+constexpr int kAveragingThreads = 1280;
+#else
+constexpr int kAveragingThreads = 1024;
+#endif
+constexpr int kSteppingThreads = 768;
+
 // A kernel for each rule, so that the plain average keeps few registers and many blocks resident.
 template <class Rule>
-__global__ void __launch_bounds__(kBlockThreads, std::is_same_v<Rule, NoRule> ? 4 : 2)
-    tadema_update(const Rows rows, const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(kBlockThreads, (std::is_same_v<Rule, NoRule> ? kAveragingThreads
+                                                                               : kSteppingThreads) /
+                                                     kBlockThreads)
+    tadema_update(const Rows rows, const Grid grid, const __grid_constant__ Job job) {
   __shared__ Block<Rule> block;
-  block.prepare(rows, job, blockIdx.x, threadIdx.x);
+  block.prepare(rows, job, grid, blockIdx.x, threadIdx.x);
   __syncthreads();
-  if constexpr (!std::is_same_v<Rule, NoRule>) {
-    block.optimize(threadIdx.x);
-    __syncthreads();
+  TADEMA_NO_UNROLL
+  for (int i = 0; i < grid.tiles_of(blockIdx.x); ++i) {
+    if constexpr (!std::is_same_v<Rule, NoRule>) {
+      block.tiles[i].optimize(threadIdx.x);
+      __syncthreads();
+    }
+    block.tiles[i].average(block.blends, int(rows.shadows), threadIdx.x);
   }
-  block.average(threadIdx.x);
 }
 
 namespace {
@@ -42,25 +56,30 @@ PyObject* probe(PyObject*, PyObject* args) {
 }
 
 PyObject* launch(PyObject*, PyObject* args) {
-  int device;
+  int device, tiles_per_block;
   unsigned long long stream, table;
-  long long count, shadows, blocks;
+  long long count, shadows, tiles;
   const char* packed;
   Py_ssize_t packed_size;
-  if (!PyArg_ParseTuple(args, "iKKLLLy#", &device, &stream, &table, &count, &shadows, &blocks,
-                        &packed, &packed_size)) {
+  if (!PyArg_ParseTuple(args, "iKKLLLiy#", &device, &stream, &table, &count, &shadows, &tiles,
+                        &tiles_per_block, &packed, &packed_size)) {
     return nullptr;
   }
+  if (tiles_per_block < 1 || tiles_per_block > kMaxTiles) {
+    return PyErr_Format(PyExc_ValueError, "a block takes 1 to %d tiles, not %d", kMaxTiles,
+                        tiles_per_block);
+  }
+  Grid grid{tiles, tiles_per_block};
   Rows rows{reinterpret_cast<const char*>(table), count, shadows};
   Job job = Job::unpack(packed, packed_size);
-  void* arguments[] = {&rows, &job};
+  void* arguments[] = {&rows, &grid, &job};
   PyThreadState* python = PyEval_SaveThread();  // a launch blocks while the stream's queue is full
   cudaError_t status = cudaSetDevice(device);
   with_rule(job.step.rule, [&](auto rule) {
     if (status != cudaSuccess) return;
     status =
-        cudaLaunchKernel(tadema_update<decltype(rule)>, dim3(unsigned(blocks)), dim3(kBlockThreads),
-                         arguments, 0, reinterpret_cast<cudaStream_t>(stream));
+        cudaLaunchKernel(tadema_update<decltype(rule)>, dim3(unsigned(grid.blocks())),
+                         dim3(kBlockThreads), arguments, 0, reinterpret_cast<cudaStream_t>(stream));
   });
   PyEval_RestoreThread(python);
   return none_or_raise(status);
@@ -68,7 +87,8 @@ PyObject* launch(PyObject*, PyObject* args) {
 
 PyMethodDef methods[] = {
     {"probe", probe, METH_VARARGS, "probe(device): raises unless the kernel can run there."},
-    {"launch", launch, METH_VARARGS, "launch(device, stream, rows, count, shadows, blocks, job)"},
+    {"launch", launch, METH_VARARGS,
+     "launch(device, stream, rows, count, shadows, tiles, tiles_per_block, job)"},
     {}};
 
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_cuda", nullptr, -1, methods};

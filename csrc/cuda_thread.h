@@ -8,17 +8,19 @@
 #ifdef __CUDA_ARCH__
 #define TADEMA_UNROLL _Pragma("unroll")
 #define TADEMA_NO_UNROLL _Pragma("unroll 1")
-// Pointers read from the table would otherwise get the slower generic loads and stores.
-#define TADEMA_ASSUME_GLOBAL(pointer) __builtin_assume(__isGlobal(pointer))
+// Or nvcc would work out every loop's offsets ahead of them all, and run out of registers.
+#define TADEMA_OPAQUE(integer) asm volatile("" : "+r"(integer))
 #else
+#define TADEMA_OPAQUE(integer)
 #define TADEMA_UNROLL
 #define TADEMA_NO_UNROLL
-#define TADEMA_ASSUME_GLOBAL(pointer)
 #endif
 
 namespace tadema {
 
 constexpr int kBlockThreads = 256;
+constexpr int kWarpThreads = 32;
+constexpr int kMaxTiles = 16;  // to a block
 
 // What one 128-bit access moves.
 struct alignas(16) Quad {
@@ -49,6 +51,7 @@ TADEMA_INLINE void store_quad(Quad* to, const Quad& quad) {
 }
 
 // One thread's elements of one array: `kInFlight` packs of N, a block's width apart.
+// A pack is a single element, or else fills whole 128-bit accesses.
 template <class T, int N, int kInFlight>
 struct Packs {
   static constexpr int kQuads = N * sizeof(T) / sizeof(Quad);
@@ -56,15 +59,23 @@ struct Packs {
   std::remove_const_t<T> items[kInFlight][N];
 
   TADEMA_INLINE void load(int k, int at) {
-    TADEMA_UNROLL
-    for (int q = 0; q < kQuads; ++q) {
-      const Quad quad = load_quad(reinterpret_cast<const Quad*>(array + at) + q);
-      memcpy(items[k] + q * (N / kQuads), &quad, sizeof quad);
+    if constexpr (N == 1) {
+      items[k][0] = array[at];
+    } else {
+      TADEMA_UNROLL
+      for (int q = 0; q < kQuads; ++q) {
+        const Quad quad = load_quad(reinterpret_cast<const Quad*>(array + at) + q);
+        memcpy(items[k] + q * (N / kQuads), &quad, sizeof quad);
+      }
     }
   }
 
   TADEMA_INLINE void store(int k, int at) const {
-    if constexpr (!std::is_const_v<T>) {
+    if constexpr (std::is_const_v<T>) {
+      return;
+    } else if constexpr (N == 1) {
+      array[at] = items[k][0];
+    } else {
       TADEMA_UNROLL
       for (int q = 0; q < kQuads; ++q) {
         Quad quad;
@@ -75,75 +86,89 @@ struct Packs {
   }
 };
 
-// Every load is issued before the first store, so that they overlap.
+// Every load is issued before the first store, so that they overlap. The packs begin at element
+// `first` of the row, and `left` elements remain from there.
 template <class Operation, int N, int kInFlight, class... T>
-TADEMA_INLINE void update_packs(const Operation& operation, uint32_t first, int base, int end,
+TADEMA_INLINE void update_packs(const Operation& operation, uint32_t first, int left,
                                 Packs<T, N, kInFlight>... packs) {
   TADEMA_UNROLL
   for (int k = 0; k < kInFlight; ++k) {
-    const int at = base + k * kBlockThreads * N;
-    if (at >= end) continue;
+    int at = k * kBlockThreads * N;
+    if (k > 0 && at >= left) {
+      if constexpr (N > 1) continue;
+      // A single element is widened in the branch that loads it, so the next load would wait.
+      at = 0;
+    }
     ((Operation::kReadsOutputs || std::is_const_v<T> ? packs.load(k, at) : void()), ...);
   }
   TADEMA_UNROLL
   for (int k = 0; k < kInFlight; ++k) {
-    const int at = base + k * kBlockThreads * N;
-    if (at >= end) continue;
+    const int at = k * kBlockThreads * N;
+    if (k > 0 && at >= left) continue;
     TADEMA_UNROLL
     for (int i = 0; i < N; ++i) operation(first + at + i, packs.items[k][i]...);
     (packs.store(k, at), ...);
   }
 }
 
+// Hiding where a pointer came from keeps nvcc from holding its parts in registers. Saying where it
+// points spares it the slower generic loads and stores.
 template <class T>
 TADEMA_INLINE T* in_global_memory(T* pointer) {
-  TADEMA_ASSUME_GLOBAL(pointer);
+#ifdef __CUDA_ARCH__
+  asm volatile("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
+#endif
   return pointer;
 }
 
 // One thread's part of `count` elements, which are those of the row from `first` on.
 template <class Operation, class... T>
-TADEMA_INLINE void sweep_block(const Operation& operation, uint32_t first, int count, int thread,
-                               T*... arrays) {
+TADEMA_INLINE void sweep_tile(const Operation& operation, uint32_t first, int count, int thread,
+                              T*... arrays) {
   // Sizes are powers of two, so the lowest bit of their union is the smallest of them.
   constexpr int kSizes = (sizeof(T) | ...), kPack = sizeof(Quad) / (kSizes & -kSizes);
-  // About 128 bytes are in flight: enough to fill the bus, and more would cost registers.
-  constexpr int kFit = 128 / (kPack * (sizeof(T) + ...));
+  // About 128 bytes are in flight: enough to fill the bus, and more would cost registers. fp64
+  // arithmetic needs so many of those that it gets half.
+  constexpr int kBytes = (sizeof(T) + ...), kBudget = kSizes & sizeof(double) ? 64 : 128;
+  constexpr int kFit = kBudget / (kPack * kBytes);
   constexpr int kMost = kBlockElements / kBlockThreads / kPack;
   constexpr int kInFlight = kFit >= 4 && kMost >= 4 ? 4 : kFit >= 2 && kMost >= 2 ? 2 : 1;
 
-  const bool aligned = (uintptr_t(arrays) | ...) % sizeof(Quad) == 0;
-  const int packed = aligned ? count / kPack * kPack : 0;
-  TADEMA_NO_UNROLL
-  for (int base = thread * kPack; base < packed; base += kInFlight * kBlockThreads * kPack) {
-    update_packs(operation, first, base, packed, Packs<T, kPack, kInFlight>{arrays}...);
+  TADEMA_OPAQUE(thread);
+  int packed = 0;
+  if constexpr (kFit > 0) {
+    if ((uintptr_t(arrays) | ...) % sizeof(Quad) == 0) packed = count / kPack * kPack;
+    TADEMA_NO_UNROLL
+    for (int base = thread * kPack; base < packed; base += kInFlight * kBlockThreads * kPack) {
+      update_packs(operation, first + base, packed - base,
+                   Packs<T, kPack, kInFlight>{in_global_memory(arrays + base)}...);
+    }
   }
+  // The last few elements, or the whole of an unaligned row, such as a gradient in a DDP bucket.
+  constexpr int kSingles = kBudget / kBytes >= 4 ? 4 : kBudget / kBytes;
   TADEMA_NO_UNROLL
-  for (int at = packed + thread; at < count; at += kBlockThreads) {
-    operation(first + at, arrays[at]...);
+  for (int base = packed + thread; base < count; base += kSingles * kBlockThreads) {
+    update_packs(operation, first + base, count - base,
+                 Packs<T, 1, kSingles>{in_global_memory(arrays + base)}...);
   }
 }
 
-// A block's work, in three phases with a barrier between them. It lives in shared memory, so that
-// one thread does the search and the fp64 arithmetic, which is slow on most cards.
+// Up to kBlockElements elements of one row. They go through every stage while they are in the
+// cache.
 template <class Rule>
-struct Block {
+struct Tile {
   const Row* row;
   int64_t first;
-  int count, shadows;
+  int count;
   RowStep<Rule> step;
-  Blend blends[kMaxShadows];
 
-  TADEMA_INLINE void prepare(Rows rows, const Job& job, int64_t block, int thread) {
-    if (thread != 0) return;
+  TADEMA_INLINE void prepare(Rows rows, const Step& job_step, int64_t tile) {
     rows.data = in_global_memory(rows.data);
-    row = &rows[rows.find<&Row::first_block>(block)];
-    first = (block - row->first_block) * kBlockElements;
+    row = &rows[rows.find<&Row::first_block>(tile)];
+    first = (tile - row->first_block) * kBlockElements;
     count = int(row->length - first < kBlockElements ? row->length - first : kBlockElements);
-    shadows = int(rows.shadows);
-    step = RowStep<Rule>::of(*row, job.step);
-    TADEMA_NO_UNROLL
-    for (int k = 0; k < shadows; ++k) blends[k] = job.rate.resolve(k);
+    step = RowStep<Rule>::of(*row, job_step);
   }
 
   struct Sweep {
@@ -152,7 +177,7 @@ struct Block {
 
     template <class Operation, class... T>
     TADEMA_INLINE void operator()(const Operation& operation, T*... arrays) const {
-      sweep_block(operation, uint32_t(first), count, thread, in_global_memory(arrays + first)...);
+      sweep_tile(operation, uint32_t(first), count, thread, in_global_memory(arrays + first)...);
     }
   };
 
@@ -160,12 +185,42 @@ struct Block {
     step.step_row(*in_global_memory(row), Sweep{first, count, thread});
   }
 
-  // The block has only just written or read these weights, so they come from the cache.
-  TADEMA_INLINE void average(int thread) const {
+  // After a barrier, since another thread may have stepped the weights that this one reads.
+  TADEMA_INLINE void average(const Blend* blends, int shadows, int thread) const {
     const Sweep sweep{first, count, thread};
     TADEMA_NO_UNROLL
     for (int k = 0; k < shadows; ++k) average_row(*in_global_memory(row), k, blends[k], sweep);
     step.unscale_row(*in_global_memory(row), sweep);
+  }
+};
+
+// How the table's tiles are shared out: each block takes a run of them, across rows.
+struct Grid {
+  int64_t tiles;
+  int tiles_per_block;  // at most kMaxTiles
+
+  TADEMA_INLINE int64_t blocks() const { return (tiles + tiles_per_block - 1) / tiles_per_block; }
+  TADEMA_INLINE int tiles_of(int64_t block) const {
+    const int64_t left = tiles - block * tiles_per_block;
+    return int(left < tiles_per_block ? left : tiles_per_block);
+  }
+};
+
+// What a block works out before it moves any data, and keeps in shared memory.
+template <class Rule>
+struct Block {
+  Tile<Rule> tiles[kMaxTiles];
+  Blend blends[kMaxShadows];
+
+  // Each lane of the first warp takes a tile, and each of the second a shadow. So the block pays
+  // once for the search and for the fp64 arithmetic, however many tiles it has.
+  TADEMA_INLINE void prepare(const Rows& rows, const Job& job, Grid grid, int64_t block,
+                             int thread) {
+    if (thread < grid.tiles_of(block)) {
+      tiles[thread].prepare(rows, job.step, block * grid.tiles_per_block + thread);
+    }
+    const int k = thread - kWarpThreads;
+    if (k >= 0 && k < rows.shadows) blends[k] = job.rate.resolve(k);
   }
 };
 

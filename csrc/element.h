@@ -29,6 +29,18 @@ struct Float16 {
 template <class T>
 using Real = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
+// A setting, worked out in fp64 and kept in both precisions. Most cards are slow at fp64, its
+// conversions included, so the loops over fp32 and 16-bit elements must not need any.
+struct Constant {
+  double as_double;
+  float as_float;
+
+  Constant() = default;
+  TADEMA_INLINE Constant(double value) : as_double(value), as_float(float(value)) {}
+  TADEMA_INLINE explicit operator double() const { return as_double; }
+  TADEMA_INLINE explicit operator float() const { return as_float; }
+};
+
 template <class To, class From>
 TADEMA_INLINE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
@@ -47,6 +59,26 @@ constexpr uint32_t kFloat16Rebias = (127 - 15) << 23;
 
 TADEMA_INLINE bool is_finite(float x) { return ::fabsf(x) <= 0x1.fffffep127f; }
 TADEMA_INLINE bool is_finite(double x) { return ::fabs(x) <= 0x1.fffffffffffffp1023; }
+
+// nvcc would compile a loop twice over to spare it this one instruction.
+template <class R>
+TADEMA_INLINE R choose(bool condition, R chosen, R other) {
+#ifdef __CUDA_ARCH__
+  R result;
+  if constexpr (sizeof(R) == 8) {
+    asm("{.reg .pred p; setp.ne.s32 p, %3, 0; selp.f64 %0, %1, %2, p;}"
+        : "=d"(result)
+        : "d"(chosen), "d"(other), "r"(int(condition)));
+  } else {
+    asm("{.reg .pred p; setp.ne.s32 p, %3, 0; selp.f32 %0, %1, %2, p;}"
+        : "=f"(result)
+        : "f"(chosen), "f"(other), "r"(int(condition)));
+  }
+  return result;
+#else
+  return condition ? chosen : other;
+#endif
+}
 
 TADEMA_INLINE double widen(double x) { return x; }
 TADEMA_INLINE float widen(float x) { return x; }
@@ -86,6 +118,17 @@ TADEMA_INLINE Float16 round_with(Float16, float x, uint32_t noise) {
 // Rounds to nearest, ties to even.
 template <class T>
 TADEMA_INLINE T narrow(Real<T> x) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(T) == 2) {
+    T rounded;
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(x));
+    } else {
+      asm("cvt.rn.f16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(x));
+    }
+    return rounded;
+  }
+#endif
   if constexpr (std::is_same_v<T, BFloat16>) {
     return round_with(T{}, x, 0x7fff + (bit_cast<uint32_t>(x) >> 16 & 1));
   } else if constexpr (std::is_same_v<T, Float16>) {

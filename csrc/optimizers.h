@@ -9,7 +9,7 @@ namespace tadema {
 
 struct Sgd {
   static constexpr int kMinStates = 0, kMaxStates = 1;
-  double momentum, gain;
+  Constant momentum, gain;
   bool nesterov;
 
   // The buffer starts as the first gradient, undamped.
@@ -27,7 +27,7 @@ struct Sgd {
 
 struct RmsProp {
   static constexpr int kMinStates = 1, kMaxStates = 3;
-  double alpha, gain, eps, momentum;
+  Constant alpha, gain, eps, momentum;
   bool centered;
 
   static TADEMA_INLINE RmsProp from(const double* own, double) {
@@ -51,7 +51,7 @@ struct RmsProp {
 
 struct Adam {
   static constexpr int kMinStates = 2, kMaxStates = 3;
-  double gain1, beta2, gain2, eps, unbias1, unbias2;
+  Constant gain1, beta2, gain2, eps, unbias1, unbias2;
 
   static TADEMA_INLINE Adam from(const double* own, double step) {
     const double bias1 = 1 - ::pow(own[0], step), bias2 = 1 - ::pow(own[1], step);

@@ -27,11 +27,18 @@ struct DeviceScalar {
 
 // A Rate with its device values read.
 struct Blend {
-  double weight;  // 1 - decay
-  uint32_t key;   // for the rounding noise
+  bool writes;  // false for a decay of 1, and for one that is NaN or out of range
+  bool copies;
+  bool from_param;  // whether the parameter is nearer the result than the shadow is
+  uint32_t key;     // for the rounding noise
+  Constant factor;  // of param - shadow, in the step from the nearer of the two
 
-  // False for a decay of 1, and for one that is NaN or out of range.
-  TADEMA_INLINE bool writes() const { return weight > 0 && weight <= 1; }
+  // `weight` is 1 - decay.
+  static TADEMA_INLINE Blend of(double weight, uint32_t key) {
+    const bool from_param = weight > 0.5;
+    return {weight > 0 && weight <= 1, weight == 1, from_param, key,
+            from_param ? weight - 1 : weight};
+  }
 };
 
 struct Rate {
@@ -51,11 +58,11 @@ struct Rate {
     }
     if (device_step.data) {
       const double t = device_step.read();
-      if (!(t >= 0 && t < 0x1p63)) return {0, 0};
+      if (!(t >= 0 && t < 0x1p63)) return {};
       count = uint32_t(int64_t(t));
       if (tau > 0) w = t >= 1 ? tanh_weight(t) : 0;
     }
-    return {w, scramble(scramble(uint32_t(seed)) ^ count)};
+    return Blend::of(w, scramble(scramble(uint32_t(seed)) ^ count));
   }
 
   // 1 - a * tanh(t / tau), as a sum of positive terms so that nothing cancels.

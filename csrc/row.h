@@ -6,12 +6,12 @@
 namespace tadema {
 
 // Python refuses a binary with another number. Raise it with any change to what the two share.
-constexpr int kInterfaceVersion = 3;
+constexpr int kInterfaceVersion = 4;
 
 // Complex tensors appear as twice as many reals; integer and bool tensors as their bytes.
 enum Dtype : int { kFloat64, kFloat32, kBFloat16, kFloat16, kByte, kDtypeCount };
 
-// Elements that one GPU block takes: 256 threads with four 128-bit fp32 loads a tensor in flight.
+// The elements of a GPU tile: 256 threads with four 128-bit fp32 loads a tensor in flight.
 constexpr int64_t kBlockElements = 4096;
 
 constexpr int kMaxStates = 3;
@@ -20,7 +20,7 @@ constexpr int kMaxShadows = 16;
 // One tensor and all that goes with it, as flat arrays, never empty. The table's number of shadow
 // pointers follows each row; they are null where the tensor is not averaged.
 struct Row {
-  int64_t first_block;  // GPU blocks in the rows before this one
+  int64_t first_block;  // GPU tiles in the rows before this one
   int64_t first_byte;   // bytes in the rows before this one, by which CPU threads split the work
   int64_t length;
   int64_t index;   // position in the caller's list, which keys the rounding noise

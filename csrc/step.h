@@ -32,8 +32,8 @@ struct Unscale {
 // A Step as it applies to one row.
 template <class Rule>
 struct RowStep {
-  bool active;
-  double lr, grad_factor, penalty, shrink, unscale;
+  bool active, unscales;
+  Constant lr, grad_factor, penalty, shrink, unscale;
   Rule rule;
 
   static TADEMA_INLINE RowStep of(const Row& row, const Step& step) {
@@ -42,6 +42,7 @@ struct RowStep {
         const Settings& group = step.groups[row.group];
         const double unscale = step.grad_scale.data ? 1 / step.grad_scale.read() : 1;
         return {true,
+                unscale != 1,
                 group.lr,
                 group.maximize ? -unscale : unscale,
                 group.decoupled ? 0 : group.weight_decay,
@@ -63,7 +64,7 @@ struct RowStep {
       using R = Real<T>;
       const R p = widen(param), plain = R(step.grad_factor) * widen(grad);
       // Not a product with 0, which would turn a -inf parameter into NaN.
-      const R g = step.penalty != 0 ? plain + R(step.penalty) * p : plain;
+      const R g = R(step.penalty) != 0 ? plain + R(step.penalty) * p : plain;
       R wide[kMaxStates] = {widen(states)...};
       const R direction = step.rule.template direction<sizeof...(States)>(g, wide);
       param = narrow<T>(R(step.shrink) * p - R(step.lr) * direction);
@@ -86,7 +87,7 @@ struct RowStep {
   template <class Sweep>
   TADEMA_INLINE void unscale_row(const Row& row, const Sweep& sweep) const {
     if constexpr (!std::is_same_v<Rule, NoRule>) {
-      if (!active || unscale == 1) return;
+      if (!unscales) return;
       with_float_type(row.param_dtype(), [&](auto type) TADEMA_LAMBDA {
         using T = decltype(type);
         sweep(Unscale<T>{Real<T>(unscale)}, static_cast<T*>(row.grad));

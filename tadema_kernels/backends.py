@@ -10,7 +10,7 @@ import torch
 from .launchers import CpuLauncher, CudaLauncher, Launcher, Rows, TritonLauncher
 
 NAMES = ("cpu", "cuda", "triton", "reference")
-_INTERFACE = 3  # kInterfaceVersion in csrc/row.h
+_INTERFACE = 4  # kInterfaceVersion in csrc/row.h
 _REINSTALL = "then reinstall with `pip install --force-reinstall --no-deps --no-cache-dir -v .`"
 _LAUNCHERS = {"cpu": CpuLauncher, "cuda": CudaLauncher, "triton": TritonLauncher}
 

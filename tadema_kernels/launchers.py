@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .grid import tiles_per_block
 from .rate import Rate
 from .step import NO_STEP, DeviceStep, upload
 
@@ -88,6 +89,7 @@ class CudaLauncher(GpuLauncher):
             rows.size,
             rows.shadows,
             rows.blocks,
+            tiles_per_block(rows.blocks),
             pack_job(rate, step),
         )
 
@@ -95,10 +97,9 @@ class CudaLauncher(GpuLauncher):
 class TritonLauncher(GpuLauncher):
     def __call__(self, rate: Rate, step: DeviceStep | None) -> None:
         if self.module.INTERPRETED:
-            self.module.launch(self._host_table(), self.rows, rate, step)
+            self._launch(self._host_table(), rate, step, 0)
         else:
             super().__call__(rate, step)
 
     def _launch(self, table: Tensor, rate: Rate, step: DeviceStep | None, stream: int) -> None:
-        # Triton takes torch's current stream itself.
-        self.module.launch(table, self.rows, rate, step)
+        self.module.launch(stream, table.data_ptr(), self.rows, pack_job(rate, step))

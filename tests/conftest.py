@@ -13,7 +13,7 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
 import tadema_kernels as tk  # noqa: E402
-from tadema_kernels import backends, launchers  # noqa: E402
+from tadema_kernels import backends, grid, launchers  # noqa: E402
 
 # A folder of binaries built with the sanitizers; see native/test_sanitizers.py.
 SANITIZED = os.environ.get("TADEMA_TEST_SANITIZED")
@@ -69,7 +69,8 @@ def run_cuda_grid_on_host(launcher, rate, step):
     rows = launcher.rows
     library = ctypes.CDLL(f"{SANITIZED}/cuda_on_host.so")
     job = launchers.pack_job(rate, step)
-    sizes = map(ctypes.c_int64, (rows.size, rows.shadows, rows.blocks))
+    tiles = grid.tiles_per_block(rows.blocks)
+    sizes = map(ctypes.c_int64, (rows.size, rows.shadows, rows.blocks, tiles))
     library.run_grid(rows.words, *sizes, job, ctypes.c_int64(len(job)))
 
 

@@ -1,48 +1,67 @@
 """The Triton back end. Importing this imports Triton."""
 
+import functools
 import struct
+from typing import Any
 
-import torch
 import triton
-from torch import Tensor
+from triton.compiler import ASTSource
 
+from ..grid import tiles_per_block
 from ..launchers import Rows
-from ..rate import WORD, Rate, address
-from ..step import DeviceStep, upload
-from .kernel import THREADS, tadema_update
+from .kernel import tadema_update
 from .rules import BY_NUMBER
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
-# Not autotuned: every trial would apply the update again. Without fused multiply-adds the bits
-# are those of the other back ends.
-OPTIONS = {"num_warps": THREADS.value // 32, "enable_fp_fusion": False}
+# Not autotuned, since every trial would apply the update again. `make gpu-sweep` measures it.
+WARPS = 8
+# So that a multiprocessor holds 768 threads. The averages need no cap, and fp64 steps would spill.
+_STEPPING_REGISTERS = 80
+_FP64_PARAM_KINDS = sum(1 << 5 * shadow for shadow in range(4))
+# `Job` in csrc/step.h, as 64-bit words: the Step, the Rate's fields, and then a weight a shadow.
+_STEP_WORDS, _RATE_WORDS = 7, 9
+_WEIGHTS_START = _STEP_WORDS + _RATE_WORDS
 
 
-def _bits(value: float) -> int:
-    """Triton would pass a Python float as fp32."""
-    return int(struct.unpack("q", struct.pack("d", value))[0])
+def _constants(rule: int, shadows: int, kinds: int, warps: int) -> tuple[Any, ...]:
+    """The kernel's compile-time arguments."""
+    return (*BY_NUMBER[rule], shadows, kinds, 32 * warps)
 
 
-def launch(table: Tensor, rows: Rows, rate: Rate, step: DeviceStep | None) -> None:
-    weights = None
-    if len(rate.weights) > 1:
-        weights = upload(
-            torch.tensor(rate.weights, dtype=torch.float64, device="cpu"), table.device
-        )
-    rule, *step_tensors = step or (0, None, None, None, None)
-    tadema_update[(rows.blocks,)](
-        table,
-        rows.size,
-        _bits(rate.weights[0]),
-        address(weights)[0],
-        rate.seed & WORD,
-        rate.step & WORD,
-        *address(rate.decay),
-        *address(rate.device_step),
-        *map(_bits, rate.tanh or (0, 0, 0)),
-        *step_tensors,
-        RULE=BY_NUMBER[rule],
-        AVERAGES=rows.shadows,
-        KINDS=rows.kinds,
-        **OPTIONS,
+def compile_kernel(rule: int, shadows: int, kinds: int, warps: int, target: Any = None) -> Any:
+    """For the current card, unless `target` is given.
+
+    Every argument is an int64, so no value can make Triton compile again. That would stall
+    training, and a CUDA graph's capture must find the kernel that its warm-up compiled.
+    """
+    tuples = [("i64",) * words for words in (_STEP_WORDS, _RATE_WORDS, max(shadows, 1))]
+    constants = _constants(rule, shadows, kinds, warps)
+    names = tadema_update.arg_names
+    types = ["i64"] * 4 + tuples + ["constexpr"] * len(constants)
+    source = ASTSource(
+        tadema_update,
+        signature=dict(zip(names, types, strict=True)),
+        constexprs=dict(zip(names[-len(constants) :], constants, strict=True)),
     )
+    # Without fused multiply-adds the bits are those of the other back ends.
+    options = {"num_warps": warps, "enable_fp_fusion": False}
+    if rule and not kinds & _FP64_PARAM_KINDS:
+        options["maxnreg"] = _STEPPING_REGISTERS
+    return triton.compile(source, target, options)
+
+
+@functools.cache
+def _kernel(device: int, *variant: int) -> tuple[Any, tuple[Any, ...]]:
+    """A compiled kernel is loaded on one device. Launching it skips Triton's own look-up."""
+    return tadema_update if INTERPRETED else compile_kernel(*variant), _constants(*variant)
+
+
+def launch(stream: int, table: int, rows: Rows, job: bytes) -> None:
+    """Runs the rows at the address `table`, whose device must be the current one."""
+    count = _WEIGHTS_START + (rows.shadows or 1)
+    words = struct.unpack_from(f"{count}q", job.ljust(8 * count, b"\0"))
+    step, rate = words[:_STEP_WORDS], words[_STEP_WORDS:_WEIGHTS_START]
+    kernel, constants = _kernel(rows.cuda_index, step[0], rows.shadows, rows.kinds, WARPS)
+    tiles = tiles_per_block(rows.blocks)
+    arguments = (table, rows.size, rows.blocks, tiles, step, rate, words[_WEIGHTS_START:])
+    kernel[-(-rows.blocks // tiles), 1, 1](*arguments, *constants, stream=stream)

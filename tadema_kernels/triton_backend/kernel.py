@@ -1,6 +1,10 @@
 # mypy: ignore-errors
 # Triton reads annotations as instructions to its compiler, so the kernels carry only its own.
-"""The optimizer step and the averages, as one Triton kernel over the table of csrc/row.h."""
+"""The optimizer step and the averages, as one Triton kernel over the table of csrc/row.h.
+
+S and P are the dtypes of a row's shadows and of its parameter. Loops are written with `while`,
+since Triton 3.6's interpreter cannot take the `range` of a tensor under NumPy 2.4 and later.
+"""
 
 import triton
 import triton.language as tl
@@ -9,6 +13,7 @@ from .element import (
     BFLOAT16,
     BYTE,
     DTYPES,
+    FLOAT64,
     narrow,
     per_access,
     pointer,
@@ -16,9 +21,9 @@ from .element import (
     scramble,
     widen,
 )
+from .rate import COPY, FROM_PARAM, SKIP, as_pointer, pick, read_scalar, resolve
 
-BLOCK = tl.constexpr(4096)
-THREADS = tl.constexpr(256)
+TILE = tl.constexpr(4096)
 FIRST_BLOCK, _, LENGTH, INDEX, KIND, COPIED, GROUP, SLOT, PARAM, GRAD, STATES = map(
     tl.constexpr, range(11)
 )
@@ -26,222 +31,203 @@ SHADOWS = tl.constexpr(13)
 
 
 @triton.jit
-def _split(row, first, addresses, PART: tl.constexpr):
-    """Where the block's whole parts end, and where the block does.
+def _sweep(
+    OPERATION: tl.constexpr, arrays, operands, first, count,
+    RULE: tl.constexpr, S: tl.constexpr, P: tl.constexpr, THREADS: tl.constexpr,
+):  # fmt: skip
+    """Applies OPERATION to `count` elements of the arrays at these addresses, from `first` on.
 
-    A part gives each thread one unmasked, aligned access of 128 bits to the widest array; no other
-    kind compiles to that. The rest is taken an element a thread. Both keep Triton from moving data
-    between threads, and the registers few. The callers loop with `while`, since Triton 3.6's
-    interpreter cannot take the `range` of a tensor under NumPy 2.4 and later.
+    Aligned arrays go in packs, each 128 bits of the widest. The last few elements, or all of an
+    unaligned row, go singly. Five arrays take fewer at a time, or registers would spill.
+
+    A pack is a row of a 2-D tensor. Triton gives tensors of one shape the widest access that any of
+    them allows, so with flat ones it would have to move data between threads.
     """
-    count = tl.minimum(tl.load(row + LENGTH) - first, BLOCK).to(tl.int32)
-    return tl.where(addresses & 15 == 0, count // PART, 0), count
+    PACK: tl.constexpr = min(per_access(S, P), 16 if len(arrays) < 5 else 4)
+    PACKS: tl.constexpr = min(THREADS * (2 if len(arrays) == 2 else 1), TILE // PACK)
+    SINGLES: tl.constexpr = 4 if len(arrays) < 5 else 2
+    addresses = arrays[0]
+    for i in tl.static_range(1, len(arrays)):
+        addresses |= arrays[i]
+
+    packs = tl.where(addresses & 15 == 0, count // PACK, 0)
+    pack, items = tl.arange(0, PACKS)[:, None], tl.arange(0, PACK)[None, :]
+    start = packs * 0
+    while start < packs:
+        at = first + start * PACK, pack * PACK, items
+        OPERATION(_pointers(arrays, at, S, P, True), operands, at, pack < packs - start, RULE, S, P)
+        start += PACKS
+    lanes, strides = tl.arange(0, THREADS)[None, :], THREADS * tl.arange(0, SINGLES)[:, None]
+    start = packs * PACK
+    while start < count:
+        at, mask = (first + start, lanes, strides), lanes < count - start - strides
+        OPERATION(_pointers(arrays, at, S, P, False), operands, at, mask, RULE, S, P)
+        start += SINGLES * THREADS
 
 
 @triton.jit
-def _step(row, at, mask, settings, count, grad_scale, RULE: tl.constexpr, P: tl.constexpr):
-    param = pointer(tl.load(row + PARAM), P, mask is None) + at
-    grad = pointer(tl.load(row + GRAD), P, mask is None) + at
-    p, g = widen(tl.load(param, mask), P, P), widen(tl.load(grad, mask), P, P)
-    state0, state1, state2 = (
-        tl.load(row + STATES),
-        tl.load(row + STATES + 1),
-        tl.load(row + STATES + 2),
-    )
-    used = (state0 != 0).to(tl.int32) + (state1 != 0).to(tl.int32) + (state2 != 0).to(tl.int32)
-    s0 = _load_state(state0, at, mask, p, P)
-    s1 = _load_state(state1, at, mask, p, P)
-    s2 = _load_state(state2, at, mask, p, P)
-    if grad_scale is not None:
-        g = (1 / tl.load(grad_scale).to(tl.float64)).to(p.dtype) * g
-        tl.store(grad, narrow(g, P), mask)
+def _pointers(arrays, at, S: tl.constexpr, P: tl.constexpr, ALIGNED: tl.constexpr):
+    """The first array holds S, and the others P.
 
-    lr, decay, decoupled = tl.load(settings), tl.load(settings + 1), tl.load(settings + 2) != 0
-    g = tl.where(tl.load(settings + 3) != 0, -g, g)
-    g = tl.where(decoupled | (decay == 0), g, g + decay.to(p.dtype) * p)
-    direction, s0, s1, s2 = RULE(g, s0, s1, s2, used, settings + 4, count)
-    shrink = tl.where(decoupled, 1 - lr * decay, 1.0).to(p.dtype)
-    tl.store(param, narrow(shrink * p - lr.to(p.dtype) * direction, P), mask)
-    _store_state(state0, at, mask, s0, P)
-    _store_state(state1, at, mask, s1, P)
-    _store_state(state2, at, mask, s2, P)
+    `at` is added part by part, so that a thread's accesses to an array share one address register.
+    """
+    pointers = ()
+    for i in tl.static_range(len(arrays)):
+        pointers += (pointer(arrays[i], P if i else S, ALIGNED) + at[0] + at[1] + at[2],)
+    return pointers
 
 
 @triton.jit
-def _load_state(address, at, mask, like, P: tl.constexpr):
-    state = tl.zeros(like.shape, like.dtype)
-    if address != 0:
-        state = widen(tl.load(pointer(address, P, mask is None) + at, mask), P, P)
-    return state
+def _step(pointers, operands, at, mask, RULE: tl.constexpr, S: tl.constexpr, P: tl.constexpr):
+    """The arrays are the parameter, the gradient and the states."""
+    lr, penalty, shrink, grad_factor, unscale, constants = operands
+    stored = [tl.load(array, mask) for array in pointers]
+    if unscale != 1:  # torch's optimizers leave the gradient unscaled
+        tl.store(pointers[1], narrow(unscale * widen(stored[1], P, P), P), mask)
+    wide = [widen(values, P, P) for values in stored]
+    p, g = wide[0], grad_factor * wide[1]
+    g = tl.where(penalty != 0, g + penalty * p, g)  # a product with 0 would turn -inf into NaN
+    direction, states = RULE(g, wide[2:], constants)
+    tl.store(pointers[0], narrow(shrink * p - lr * direction, P), mask)
+    for i in tl.static_range(len(states)):
+        tl.store(pointers[2 + i], narrow(states[i], P), mask)
 
 
 @triton.jit
-def _store_state(address, at, mask, state, P: tl.constexpr):
-    if address != 0:
-        tl.store(pointer(address, P, mask is None) + at, narrow(state, P), mask)
+def _row_step(row, step, CONSTANTS: tl.constexpr, P: tl.constexpr):
+    """Whether the row takes a step, and its constants: RowStep::of in csrc/step.h."""
+    _rule, groups, counts, grad_scale, scale_type, found_inf, inf_type = step
+    real: tl.constexpr = tl.float64 if P == FLOAT64 else tl.float32
+    active, unscale = tl.load(row + GRAD) != 0, tl.full((), 1, tl.float64)
+    if found_inf != 0:
+        active &= read_scalar(found_inf, inf_type, 0) == 0
+    if grad_scale != 0:
+        unscale = 1 / read_scalar(grad_scale, scale_type, 0)
+    group = as_pointer(groups, tl.float64) + 8 * tl.load(row + GROUP)
+    lr, decay, decoupled = tl.load(group), tl.load(group + 1), tl.load(group + 2) != 0
+    penalty = tl.where(decoupled, 0.0, decay).to(real)
+    shrink = tl.where(decoupled, 1 - lr * decay, 1.0).to(real)
+    grad_factor = tl.where(tl.load(group + 3) != 0, -unscale, unscale).to(real)
+    count = tl.load(as_pointer(counts, tl.float32) + tl.load(row + SLOT), active, 0)
+    constants = CONSTANTS(group + 4, count.to(tl.float64) + 1, real)
+    return active, (lr.to(real), penalty, shrink, grad_factor, unscale.to(real), constants)
 
 
 @triton.jit
-def _step_block(row, first, groups, counts, grad_scale, RULE: tl.constexpr, P: tl.constexpr):
-    settings = groups + 8 * tl.load(row + GROUP)
-    count = tl.load(counts + tl.load(row + SLOT)).to(tl.float64) + 1
-    addresses = tl.load(row + PARAM) | tl.load(row + GRAD) | tl.load(row + STATES)
-    addresses |= tl.load(row + STATES + 1) | tl.load(row + STATES + 2)
-    PART: tl.constexpr = THREADS * per_access(P, P)
-    parts, length = _split(row, first, addresses, PART)
-    part, start = parts * 0, parts * PART
-    while part < parts:
-        at = first + part * PART + tl.arange(0, PART)
-        _step(row, at, None, settings, count, grad_scale, RULE, P)
-        part += 1
-    while start < length:
-        rest = start + tl.arange(0, THREADS)
-        _step(row, first + rest, rest < length, settings, count, grad_scale, RULE, P)
-        start += THREADS
+def _step_tile(
+    row, first, count, operands,
+    RULE: tl.constexpr, STATE_COUNTS: tl.constexpr, P: tl.constexpr, THREADS: tl.constexpr,
+):  # fmt: skip
+    """There is a loop for each number of states that the rule allows."""
+    arrays = tl.load(row + PARAM), tl.load(row + GRAD)
+    states = tl.load(row + STATES), tl.load(row + STATES + 1), tl.load(row + STATES + 2)
+    used = (states[0] != 0).to(tl.int32) + (states[1] != 0) + (states[2] != 0)
+    for N in tl.static_range(4):
+        if (STATE_COUNTS >> N) & 1:
+            if used == N:
+                _sweep(_step, arrays + states[:N], operands, first, count, RULE, P, P, THREADS)
 
 
 @triton.jit
-def _average(
-    shadow_address, param_address, at, mask, weight, key, S: tl.constexpr, P: tl.constexpr
-):
-    shadow = pointer(shadow_address, S, mask is None) + at
-    param = pointer(param_address, P, mask is None) + at
-    if weight == 1:
-        copy = tl.load(param, mask)
-        if S == P:
-            tl.store(shadow, copy, mask)
-        else:
-            tl.store(shadow, narrow(widen(copy, P, S), S), mask)
-    elif S != BYTE:
-        s, p = widen(tl.load(shadow, mask), S, S), widen(tl.load(param, mask), P, S)
-        factor = tl.where(weight > 0.5, weight - 1, weight).to(s.dtype)
-        moved = tl.where(weight > 0.5, p, s) + factor * (p - s)
-        result = tl.where(tl.abs(moved) < float("inf"), moved, p)
-        if S >= BFLOAT16:
-            tl.store(shadow, round_stochastically(result, S, key, at.to(tl.uint32)), mask)
-        else:
-            tl.store(shadow, result, mask)
+def _copy(pointers, operands, at, mask, RULE: tl.constexpr, S: tl.constexpr, P: tl.constexpr):
+    shadow, param = pointers
+    value = tl.load(param, mask)
+    if S != P:
+        value = narrow(widen(value, P, S), S)
+    tl.store(shadow, value, mask)
 
 
 @triton.jit
-def _average_block(row, shadow, first, weight, key, S: tl.constexpr, P: tl.constexpr):
-    param = tl.load(row + PARAM)
-    weight = tl.where((tl.load(row + COPIED) != 0) | (S == BYTE), 1.0, weight)
-    PART: tl.constexpr = THREADS * per_access(S, P)
-    parts, length = _split(row, first, shadow | param, PART)
-    part, start = parts * 0, parts * PART
-    while part < parts:
-        _average(shadow, param, first + part * PART + tl.arange(0, PART), None, weight, key, S, P)
-        part += 1
-    while start < length:
-        rest = start + tl.arange(0, THREADS)
-        _average(shadow, param, first + rest, rest < length, weight, key, S, P)
-        start += THREADS
+def _average(pointers, operands, at, mask, RULE: tl.constexpr, S: tl.constexpr, P: tl.constexpr):
+    shadow, param = pointers
+    from_param, factor, key = operands
+    s, p = widen(tl.load(shadow, mask), S, S), widen(tl.load(param, mask), P, S)
+    moved = tl.where(from_param, p, s) + factor * (p - s)
+    result = tl.where(tl.abs(moved) < float("inf"), moved, p)
+    if S >= BFLOAT16:
+        elements = (at[0].to(tl.int32) + at[1] + at[2]).to(tl.uint32)
+        result = round_stochastically(result, S, key, elements)
+    tl.store(shadow, result, mask)
 
 
 @triton.jit
-def _double(bits):
-    return bits.to(tl.int64).to(tl.float64, bitcast=True)
+def _average_tile(
+    row, first, count, blends,
+    AVERAGES: tl.constexpr, S: tl.constexpr, P: tl.constexpr, THREADS: tl.constexpr,
+):  # fmt: skip
+    key, modes, floats, doubles = blends
+    key = scramble(key ^ tl.load(row + INDEX).to(tl.uint32))
+    param, copied = tl.load(row + PARAM), tl.load(row + COPIED) != 0
+    for k in range(AVERAGES):
+        shadow, mode = tl.load(row + SHADOWS + k), pick(modes, k, AVERAGES)
+        if (mode != SKIP) & (shadow != 0):
+            if copied | (mode == COPY) | (S == BYTE):
+                _sweep(_copy, (shadow, param), None, first, count, None, S, P, THREADS)
+            elif S != BYTE:
+                factor = pick(doubles if S == FLOAT64 else floats, k, AVERAGES)
+                operands = mode == FROM_PARAM, factor, key
+                _sweep(_average, (shadow, param), operands, first, count, None, S, P, THREADS)
 
 
 @triton.jit
-def _tanh_weight(t, ceiling, tau, warmup):
-    floor = tl.maximum(1 - ceiling, warmup / (1 + warmup + t))
-    e = tl.exp(-2 * t / tau)
-    return floor + (1 - floor) * (2 * e / (1 + e))
+def _update_row(
+    row, tile, end, step, blends,
+    CONSTANTS: tl.constexpr, RULE: tl.constexpr, STATE_COUNTS: tl.constexpr,
+    AVERAGES: tl.constexpr, S: tl.constexpr, P: tl.constexpr, THREADS: tl.constexpr,
+):  # fmt: skip
+    """The row's tiles from `tile` to `end`. Each takes every stage while it is in the cache."""
+    STEPS: tl.constexpr = RULE is not None and P != BYTE
+    if STEPS:
+        active, operands = _row_step(row, step, CONSTANTS, P)
+    while tile < end:
+        # The maximum changes nothing. It hides that `first` grows steadily, or the compiler would
+        # keep a running offset in registers for each of the inner loops.
+        first = tl.maximum(tile - tl.load(row + FIRST_BLOCK), 0) * TILE
+        count = tl.minimum(tl.load(row + LENGTH) - first, TILE).to(tl.int32)
+        if STEPS:
+            if active:
+                _step_tile(row, first, count, operands, RULE, STATE_COUNTS, P, THREADS)
+            tl.debug_barrier()  # the averages read the new weights, perhaps another thread's
+        if AVERAGES > 0:
+            _average_tile(row, first, count, blends, AVERAGES, S, P, THREADS)
+        tile += 1
 
 
 @triton.jit
-def _find_row(rows, size, block, WIDTH: tl.constexpr):
-    low, high = block * 0, size.to(tl.int64)
+def _find_row(rows, size, tile, WIDTH: tl.constexpr):
+    low, high = tile * 0, size.to(tl.int32)
     while high - low > 1:
         middle = (low + high) >> 1
-        reached = tl.load(rows + middle * WIDTH + FIRST_BLOCK) <= block
+        reached = tl.load(rows + middle.to(tl.int64) * WIDTH + FIRST_BLOCK) <= tile
         low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
-    return rows + low * WIDTH
+    return low
 
 
 @triton.jit
-def _read(address, dtype, i):
-    """DeviceScalar::read in csrc/rate.h."""
-    if dtype == 0:
-        value = tl.load(address.to(tl.pointer_type(tl.float64)) + i)
-    elif dtype == 1:
-        value = tl.load(address.to(tl.pointer_type(tl.float32)) + i).to(tl.float64)
-    elif dtype == 2:
-        value = tl.load(address.to(tl.pointer_type(tl.int64)) + i).to(tl.float64)
-    else:
-        value = tl.load(address.to(tl.pointer_type(tl.int32)) + i).to(tl.float64)
-    return value
-
-
-# Where the rate comes from is decided at run time. A CUDA graph takes it from the device, and must
-# find its kernel already compiled by a warm-up that took it from the host.
-_RATE = ["weight_bits", "weights", "seed", "step", "decay", "decay_type", "device_step"]
-_RATE += ["step_type", "ceiling", "tau", "warmup"]
-
-
-@triton.jit(
-    do_not_specialize=["size", *_RATE],
-    do_not_specialize_on_alignment=["counts", "grad_scale", "found_inf"],
-)
 def tadema_update(
-    rows,
-    size: tl.int64,
-    weight_bits: tl.int64,
-    weights: tl.int64,
-    seed: tl.int64,
-    step: tl.int64,
-    decay: tl.int64,
-    decay_type: tl.int64,
-    device_step: tl.int64,
-    step_type: tl.int64,
-    ceiling: tl.int64,
-    tau: tl.int64,
-    warmup: tl.int64,
-    groups,
-    counts,
-    grad_scale,
-    found_inf,
-    RULE: tl.constexpr,
-    AVERAGES: tl.constexpr,
-    KINDS: tl.constexpr,
-):
-    block = tl.program_id(0).to(tl.int64)
-    row = _find_row(rows, size, block, SHADOWS + AVERAGES)
-    first = (block - tl.load(row + FIRST_BLOCK)) * BLOCK
-
-    if RULE is not None:
-        goes = tl.load(row + GRAD) != 0
-        if found_inf is not None:
-            goes &= tl.load(found_inf) == 0
-        for P in tl.static_range(BYTE):
-            if (KINDS >> P) & 0b1000010000100001:
-                if goes & (tl.load(row + KIND) % DTYPES == P):
-                    _step_block(row, first, groups, counts, grad_scale, RULE, P)
-        tl.debug_barrier()  # the averages read the new weights, perhaps another thread's
-
-    t = step.to(tl.float64)
-    if device_step != 0:
-        t = _read(device_step, step_type, 0)
-    key = scramble(scramble(seed.to(tl.uint32)) ^ t.to(tl.int64).to(tl.uint32))
-    key = scramble(key ^ tl.load(row + INDEX).to(tl.uint32))
-
-    for k in range(AVERAGES):
-        weight = _double(weight_bits)
-        if weights != 0:
-            weight = tl.load(weights.to(tl.pointer_type(tl.float64)) + k)
-        if decay != 0:
-            d = _read(decay, decay_type, k)
-            weight = tl.where(d >= 0, 1 - d, 0.0)
-        if tau != 0:
-            tanh = _tanh_weight(t, _double(ceiling), _double(tau), _double(warmup))
-            weight = tl.where(t >= 1, tanh, 0.0)
-        shadow_address = tl.load(row + SHADOWS + k)
-        if (weight > 0) & (weight <= 1) & (t >= 0) & (t < 2.0**63) & (shadow_address != 0):
-            # Only the kinds that the table holds are compiled.
-            for S in tl.static_range(DTYPES):
-                for P in tl.static_range(DTYPES):
-                    if (KINDS >> DTYPES.value * S + P) & 1:
-                        if tl.load(row + KIND) == DTYPES * S + P:
-                            _average_block(row, shadow_address, first, weight, key, S, P)
+    table, size, tiles, tiles_per_block, step, rate, weights,
+    CONSTANTS: tl.constexpr, RULE: tl.constexpr, STATE_COUNTS: tl.constexpr,
+    AVERAGES: tl.constexpr, KINDS: tl.constexpr, THREADS: tl.constexpr,
+):  # fmt: skip
+    """A block takes a run of tiles, across rows. It searches once, and then walks the table."""
+    blends = resolve(rate, weights, max(AVERAGES, 1))
+    first_tile = tl.program_id(0) * tiles_per_block.to(tl.int32)
+    end = tl.minimum(first_tile + tiles_per_block, tiles).to(tl.int32)
+    rows = as_pointer(table, tl.int64)
+    first_row = _find_row(rows, size, first_tile, SHADOWS + AVERAGES)
+    # Only the kinds that the table holds are compiled. Each walks the rows for itself: in one walk,
+    # the values that every kind's loops keep in registers would all be live at once.
+    for S in tl.static_range(DTYPES):
+        for P in tl.static_range(DTYPES):
+            if (KINDS >> DTYPES.value * S + P) & 1:
+                index, tile = first_row, first_tile
+                while tile < end:
+                    row = rows + index.to(tl.int64) * (SHADOWS + AVERAGES)
+                    stop = tl.load(row + FIRST_BLOCK) + tl.cdiv(tl.load(row + LENGTH), TILE)
+                    stop = tl.minimum(stop.to(tl.int32), end)
+                    if tl.load(row + KIND) == DTYPES * S + P:
+                        _update_row(
+                            row, tile, stop, step, blends,
+                            CONSTANTS, RULE, STATE_COUNTS, AVERAGES, S, P, THREADS,
+                        )  # fmt: skip
+                    index, tile = index + 1, stop

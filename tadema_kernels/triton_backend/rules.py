@@ -2,8 +2,10 @@
 # Triton reads annotations as instructions to its compiler, so the kernels carry only its own.
 """The optimizers' rules: csrc/optimizers.h in Triton.
 
-Each takes the gradient, three states of which `used` are real, a pointer to its own settings and
-the count. It returns what the learning rate multiplies, and the states.
+A rule is two functions. The first runs once a row, and does all the fp64 arithmetic: it turns a
+pointer to the rule's own settings, and the count of this step, into constants of the type `real`.
+The second takes the gradient, a tuple of states, and those constants. It returns
+what the learning rate multiplies, and the states.
 """
 
 import triton
@@ -13,36 +15,76 @@ from .element import divide, root
 
 
 @triton.jit
-def sgd(grad, buffer, unused1, unused2, used, own, count):
-    momentum = tl.load(own).to(grad.dtype)
-    gain = tl.where(count == 1, 1.0, 1 - tl.load(own + 1)).to(grad.dtype)
-    buffer = momentum * buffer + gain * grad
-    direction = tl.where(tl.load(own + 2) != 0, grad + momentum * buffer, buffer)
-    return tl.where(used == 0, grad, direction), buffer, unused1, unused2
+def sgd_constants(own, count, real: tl.constexpr):
+    gain = tl.where(count == 1, 1.0, 1 - tl.load(own + 1))
+    return tl.load(own).to(real), gain.to(real), tl.load(own + 2).to(real) != 0
 
 
 @triton.jit
-def rmsprop(grad, square, second, third, used, own, count):
-    alpha, eps = tl.load(own), tl.load(own + 1).to(grad.dtype)
-    momentum, centered = tl.load(own + 2).to(grad.dtype), tl.load(own + 3) != 0
-    gain = (1 - alpha).to(grad.dtype)
-    square = alpha.to(grad.dtype) * square + gain * grad * grad
-    mean = second + gain * (grad - second)
-    scaled = divide(grad, root(tl.where(centered, square - mean * mean, square)) + eps)
-    buffer = momentum * tl.where(centered, third, second) + scaled
-    direction = tl.where(used == 1 + centered.to(tl.int32), scaled, buffer)
-    return direction, square, tl.where(centered, mean, buffer), buffer
+def sgd(grad, states, constants):
+    momentum, gain, nesterov = constants
+    if len(states) == 1:
+        buffer = momentum * states[0] + gain * grad
+        grad, states = tl.where(nesterov, grad + momentum * buffer, buffer), (buffer,)
+    return grad, states
 
 
 @triton.jit
-def adam(grad, mean, square, peak, used, own, count):
-    beta1, beta2, eps = tl.load(own), tl.load(own + 1), tl.load(own + 2).to(grad.dtype)
-    unbias1 = (1 / (1 - tl.exp(count * tl.log(beta1)))).to(grad.dtype)
-    unbias2 = (1 / tl.sqrt(1 - tl.exp(count * tl.log(beta2)))).to(grad.dtype)
-    mean = mean + (1 - beta1).to(grad.dtype) * (grad - mean)
-    square = beta2.to(grad.dtype) * square + (1 - beta2).to(grad.dtype) * grad * grad
-    peak = tl.where(peak > square, peak, square)  # without AMSGrad it came in as 0
-    return divide(unbias1 * mean, root(peak) * unbias2 + eps), mean, square, peak
+def rmsprop_constants(own, count, real: tl.constexpr):
+    alpha, eps, momentum = tl.load(own), tl.load(own + 1), tl.load(own + 2)
+    centered = tl.load(own + 3).to(real) != 0
+    return alpha.to(real), (1 - alpha).to(real), eps.to(real), momentum.to(real), centered
 
 
-BY_NUMBER = (None, sgd, rmsprop, adam)
+@triton.jit
+def rmsprop(grad, states, constants):
+    """The states are the mean square, the mean if centered, and the momentum buffer if any."""
+    alpha, gain, eps, momentum, centered = constants
+    square = alpha * states[0] + gain * grad * grad
+    variance, updated = square, (square,)
+    if len(states) > 1:
+        mean = states[1] + gain * (grad - states[1])
+        variance = tl.where(centered, square - mean * mean, square)
+    direction = divide(grad, root(variance) + eps)
+    if len(states) == 2:
+        if centered:
+            second = mean
+        else:
+            direction = momentum * states[1] + direction
+            second = direction
+        updated += (second,)
+    elif len(states) == 3:
+        direction = momentum * states[2] + direction
+        updated += (mean, direction)
+    return direction, updated
+
+
+@triton.jit
+def adam_constants(own, count, real: tl.constexpr):
+    beta1, beta2, eps = tl.load(own), tl.load(own + 1), tl.load(own + 2)
+    unbias1 = (1 / (1 - tl.exp(count * tl.log(beta1)))).to(real)
+    unbias2 = (1 / tl.sqrt(1 - tl.exp(count * tl.log(beta2)))).to(real)
+    gain1, gain2 = (1 - beta1).to(real), (1 - beta2).to(real)
+    return gain1, beta2.to(real), gain2, eps.to(real), unbias1, unbias2
+
+
+@triton.jit
+def adam(grad, states, constants):
+    """The states are the mean, the mean square and, for AMSGrad, its maximum so far."""
+    gain1, beta2, gain2, eps, unbias1, unbias2 = constants
+    mean = states[0] + gain1 * (grad - states[0])
+    square = beta2 * states[1] + gain2 * grad * grad
+    updated = mean, square
+    if len(states) == 3:
+        square = tl.where(states[2] > square, states[2], square)
+        updated += (square,)
+    return divide(unbias1 * mean, root(square) * unbias2 + eps), updated
+
+
+# Each rule's two functions, and a bit for each number of states that it can have.
+BY_NUMBER = (
+    (None, None, 0),
+    (sgd_constants, sgd, 0b0011),
+    (rmsprop_constants, rmsprop, 0b1110),
+    (adam_constants, adam, 0b1100),
+)

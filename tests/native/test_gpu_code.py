@@ -1,63 +1,108 @@
-"""The compiled GPU kernels use 128-bit accesses and spill no registers. No GPU is needed."""
+"""The GPU kernels' machine code has what it takes to fill the memory bus. No GPU is needed."""
 
-import os
 import re
 import shutil
+import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
-from support import run, run_python
+import sass
+from support import ROOT, run, run_python
 
 pytestmark = [
-    pytest.mark.parametrize("arch", [80, 90, 100, 120]),
+    pytest.mark.parametrize("arch", [80, 89, 90, 100, 120]),
     pytest.mark.skipif(not find_spec("triton"), reason="cuobjdump comes with Triton"),
 ]
 
 
-def cuobjdump(*arguments):
-    tools = Path(find_spec("triton").origin).parent / "backends/nvidia/bin"
-    return run(tools / "cuobjdump", *arguments, env={"PATH": f"{tools}:{os.environ['PATH']}"})
+class Wanted(NamedTuple):
+    blocks: int  # of 256 threads, on one multiprocessor
+    loops: int  # with 128-bit accesses
+    fp64_loops: int  # those of them that are for fp64 tensors
 
 
-def assert_wide_and_unspilled(*target, loads, stores):
-    usage, code = cuobjdump("-res-usage", *target), cuobjdump("-sass", *target)
-    assert set(re.findall(r"(?:STACK|LOCAL):(\d+)", usage)) == {"0"}, usage
-    assert not re.search(r"\b(LDL|STL)\b", code)
-    assert len(re.findall(r"LDG\.E\.128", code)) >= loads
-    assert len(re.findall(r"STG\.E\.128", code)) >= stores
-    return [int(count) for count in re.findall(r"REG:(\d+)", usage)]
+# The averages have two loops for each of the 16 pairs of dtypes, and one that copies bytes. Seven
+# pairs have an fp64 side, but copying fp64 to fp64 takes no arithmetic. An optimizer adds, for each
+# dtype, a loop for each number of states, and in CUDA one that unscales the gradient. There,
+# five fp64 arrays take 64 bits an access.
+CUDA = {
+    "NoRule": Wanted(5, 33, 13),
+    "Sgd": Wanted(3, 33 + 4 * 3, 13 + 3),
+    "RmsProp": Wanted(3, 33 + 4 * 4 - 1, 13 + 3),
+    "Adam": Wanted(3, 33 + 4 * 3 - 1, 13 + 2),
+}
+# The variants of compile_triton.py. Five 16-bit arrays take 64 bits an access. Only a table
+# with many pairs of dtypes, or fp64 steps, may keep fewer blocks resident.
+TRITON = {
+    "fp32": Wanted(5, 3, 0),
+    "bf16": Wanted(5, 2, 0),
+    "mixed": Wanted(5, 4, 0),
+    "all": Wanted(4, 33, 13),
+    "sgd": Wanted(3, 2, 0),
+    "rmsprop": Wanted(3, 4, 0),
+    "fp64": Wanted(2, 4, 3),
+    "adam": Wanted(3, 8, 0),
+}
+
+
+def loads_wanted(loop):
+    """More than one element's: a copy reads one array, an average two, and Adam up to five."""
+    return 6 if loop.named("MUFU.RSQ") else 4 if loop.named("FMUL") else 2
+
+
+def faults(kernel, wanted):
+    """All that is wrong with a kernel, so that one fault does not hide the next."""
+    loops = kernel.loops()
+    packed = [loop for loop in loops if loop.widest == 128]
+    unaligned = [loop for loop in loops if loop.widest < 128]
+    if kernel.spills:
+        yield "it spills registers"
+    if (blocks := kernel.resident_blocks(256)) < wanted.blocks:
+        yield f"only {blocks} blocks fit a multiprocessor"
+    if min(len(packed), len(unaligned)) < wanted.loops:
+        yield f"only {len(packed)} loops have 128-bit accesses, and {len(unaligned)} narrower ones"
+    # A 128-bit access does not show its dtype, so those loops are counted.
+    narrow = [loop for loop in unaligned if loop.widest < 64]
+    extra = sum(loop.has_fp64 for loop in packed) > wanted.fp64_loops
+    if extra or any(loop.has_fp64 for loop in narrow):
+        yield "a loop over fp32 or 16-bit elements has fp64 instructions"
+    if any(loop.loads_in_flight < loads_wanted(loop) for loop in narrow):
+        yield "an unaligned row has too few loads in flight"
+
+
+def cuda_kernels(arch, folder):
+    """Those that were installed, or else a fresh build: by default sm_89 runs sm_80's code."""
+    binary = find_spec("tadema_kernels._cuda").origin
+    if f"sm_{arch}." in sass.cuobjdump("-lelf", binary):
+        return sass.kernels("-arch", f"sm_{arch}", binary)
+    flags = ["-std=c++17", "-O3", "--fmad=false", f"-I{sysconfig.get_path('include')}", "-cubin"]
+    run("nvcc", *flags, f"-arch=sm_{arch}", ROOT / "csrc/cuda_module.cu", "-o", folder / "cubin")
+    return sass.kernels(folder / "cubin")
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-def test_the_cuda_kernel(arch):
+def test_the_cuda_kernel(arch, tmp_path):
     if f"sm_{arch}" not in run("nvcc", "--list-gpu-code").split():
         pytest.skip(f"this nvcc cannot build for sm_{arch}")
-    binary = find_spec("tadema_kernels._cuda").origin
-    # Each of the four kernels has an averaging and a copying loop for each of 16 kinds.
-    registers = assert_wide_and_unspilled(
-        "-arch", f"sm_{arch}", binary, loads=4 * 16 * 3, stores=4 * 16 * 2
-    )
-    assert len(registers) == 4
-    assert min(registers) <= 64  # the plain average fits four blocks to a multiprocessor
+    found = {}
+    for kernel in cuda_kernels(arch, tmp_path):
+        (rule,) = (rule for rule in CUDA if rule in kernel.name)
+        found[rule] = list(faults(kernel, CUDA[rule]))
+    assert found == {rule: [] for rule in CUDA}
 
 
 def test_the_triton_kernel(arch, tmp_path):
     script = Path(__file__).with_name("compile_triton.py")
     run_python(script, arch, tmp_path, env={"TRITON_INTERPRET": None})
-    for variant, kinds in {
-        "fp32": 1,
-        "bf16": 1,
-        "all": 16,
-        "sgd": 1,
-        "rmsprop": 2,
-        "adam": 3,
-    }.items():
+    found = {}
+    for variant, wanted in TRITON.items():
         ptx = (tmp_path / f"{variant}.ptx").read_text()
-        assert re.search(r"ld\.global\.v4\.b32", ptx)
-        assert re.search(r"st\.global\.v4\.b32", ptx)
         assert ".shared" not in ptx.replace(".extern .shared", "")
         assert not re.search(r"fma\.rn\.f32|\.approx\.f32|div\.full", ptx)
         # A magnitude is only compared with, or added to, numbers that a denormal cannot affect.
         assert set(re.findall(r"(\w+)[.\w]*\.ftz\.f32", ptx)) <= {"abs"}
-        assert_wide_and_unspilled(tmp_path / f"{variant}.cubin", loads=2 * kinds, stores=kinds)
+        (kernel,) = sass.kernels(tmp_path / f"{variant}.cubin")
+        found[variant] = list(faults(kernel, wanted))
+    assert found == {variant: [] for variant in TRITON}

@@ -1,0 +1,82 @@
+# mypy: ignore-errors
+# Triton reads annotations as instructions to its compiler, so the kernels carry only its own.
+"""How far one update moves each average: csrc/rate.h in Triton."""
+
+import triton
+import triton.language as tl
+
+from .element import scramble
+
+SKIP, FROM_SHADOW, FROM_PARAM, COPY = map(tl.constexpr, range(4))
+
+
+@triton.jit
+def as_pointer(address, dtype: tl.constexpr):
+    return address.to(tl.int64).to(tl.pointer_type(dtype))
+
+
+@triton.jit
+def read_scalar(address, code, i):
+    """DeviceScalar::read."""
+    if code == 0:
+        value = tl.load(as_pointer(address, tl.float64) + i)
+    elif code == 1:
+        value = tl.load(as_pointer(address, tl.float32) + i).to(tl.float64)
+    elif code == 2:
+        value = tl.load(as_pointer(address, tl.int64) + i).to(tl.float64)
+    else:
+        value = tl.load(as_pointer(address, tl.int32) + i).to(tl.float64)
+    return value
+
+
+@triton.jit
+def _double(bits):
+    return bits.to(tl.int64).to(tl.float64, bitcast=True)
+
+
+@triton.jit
+def _tanh_weight(t, ceiling, tau, warmup):
+    floor = tl.maximum(1 - ceiling, warmup / (1 + warmup + t))
+    e = tl.exp(-2 * t / tau)
+    return floor + (1 - floor) * (2 * e / (1 + e))
+
+
+@triton.jit
+def resolve(rate, weights, AVERAGES: tl.constexpr):
+    """The key of the rounding noise, and each shadow's mode, fp32 factor and fp64 factor.
+
+    Where the rate comes from is decided at run time. A CUDA graph takes it from the device, and
+    must find its kernel already compiled by a warm-up that took it from the host.
+    """
+    seed, step, decay, decay_type, device_step, step_type, ceiling, tau, warmup = rate
+    t = step.to(tl.float64)
+    if device_step != 0:
+        t = read_scalar(device_step, step_type, 0)
+    key = scramble(scramble(seed.to(tl.uint32)) ^ t.to(tl.int64).to(tl.uint32))
+    scheduled = tl.full((), 0, tl.float64)
+    if (tau != 0) & (t >= 1):
+        scheduled = _tanh_weight(t, _double(ceiling), _double(tau), _double(warmup))
+
+    modes, floats, doubles = (), (), ()
+    for k in tl.static_range(AVERAGES):
+        weight = _double(weights[k])
+        if decay != 0:
+            d = read_scalar(decay, decay_type, k)
+            weight = tl.where(d >= 0, 1 - d, 0.0)
+        weight = tl.where(tau != 0, scheduled, weight)
+        writes = (weight > 0) & (weight <= 1) & (t >= 0) & (t < 2.0**63)
+        mode = tl.where(weight == 1, COPY, tl.where(weight > 0.5, FROM_PARAM, FROM_SHADOW))
+        factor = tl.where(weight > 0.5, weight - 1, weight)
+        modes += (tl.where(writes, mode, SKIP),)
+        floats += (factor.to(tl.float32),)
+        doubles += (factor,)
+    return key, modes, floats, doubles
+
+
+@triton.jit
+def pick(values, k, COUNT: tl.constexpr):
+    """values[k], for a `k` that is not known when compiling."""
+    value = values[0]
+    for other in tl.static_range(1, COUNT):
+        value = tl.where(k == other, values[other], value)
+    return value
