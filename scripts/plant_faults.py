@@ -1,6 +1,7 @@
 """Plants one fault at a time in a scratch copy of the kernels, and prints the test that catches it.
 
     python scripts/plant_faults.py [WORD]     # only the faults with WORD in their name
+    python scripts/plant_faults.py control    # only the controls
 
 Each kind of run first has a control, with no fault planted. The script fails if a control fails or
 a fault survives. It needs a built checkout and what tests/simulator needs, but no GPU.
@@ -78,14 +79,7 @@ FAULTS = [
     ),
     Fault("constant random bits", TRITON, ELEMENT, "key + elements", "elements"),
     Fault("no non-finite rule", TRITON, KERNEL, '< float("inf"), moved, p', "< 0, moved, moved"),
-    Fault("wrong stream", CUDA_LAUNCH, LAUNCHERS, "rate, step, stream)", "rate, step, 0)"),
-    Fault(
-        "wrong stream",
-        TRITON_LAUNCH,
-        LAUNCHERS,
-        "self.module.launch(table,",
-        "with torch.cuda.stream(torch.cuda.default_stream()): self.module.launch(table,",
-    ),
+    *in_both_launches("wrong stream", LAUNCHERS, "rate, step, stream)", "rate, step, 0)"),
     Fault("wrong device", CUDA_LAUNCH, LAUNCHERS, "rows.cuda_index,", "0,"),
     *in_both_launches(
         "device not made current", LAUNCHERS, "device(self.rows.cuda_index)", "device(-1)"
@@ -123,15 +117,15 @@ FAULTS = [
         "grid one block short",
         CUDA_LAUNCH,
         "csrc/cuda_module.cu",
-        "unsigned(blocks)",
-        "unsigned(blocks - (blocks > 1))",
+        "unsigned(grid.blocks())",
+        "unsigned(grid.blocks() - (grid.blocks() > 1))",
     ),
     Fault(
         "grid one block short",
         TRITON_LAUNCH,
         "tadema_kernels/triton_backend/__init__.py",
-        "[(rows.blocks,)]",
-        "[(max(rows.blocks - 1, 1),)]",
+        "-(-rows.blocks // tiles)",
+        "max(-(-rows.blocks // tiles) - 1, 1)",
     ),
 ]
 
@@ -205,10 +199,11 @@ def run(kind: str, fault: Fault | None = None) -> str | None:
 
 def main(word: str = "") -> int:
     chosen = [fault for fault in FAULTS if word in fault.title]
-    if not chosen:
+    kinds = dict.fromkeys(fault.kind for fault in (FAULTS if word == "control" else chosen))
+    if not kinds:
         sys.exit(f"no fault has {word!r} in its name")
     survivors = 0
-    for kind in dict.fromkeys(fault.kind for fault in chosen):
+    for kind in kinds:
         if test := run(kind):
             sys.exit(f"{kind}: {test} fails with no fault planted")
         print(f"{kind + ': control':44}passes", flush=True)
