@@ -92,8 +92,6 @@ COUNTS = {
 @pytest.mark.parametrize("name", COUNTS)
 def test_launch_count_of_a_steady_update(kernel, name, monkeypatch, record_property):
     build, *expected = COUNTS[name]
-    if kernel.backend == "triton" and "a_group" in name:
-        expected[2] += 1  # the members' weights
     make_default(kernel.backend, monkeypatch)
     model = small_cnn().cuda()
     update = build(model)
