@@ -96,7 +96,7 @@ TADEMA_INLINE void update_packs(const Operation& operation, uint32_t first, int 
     int at = k * kBlockThreads * N;
     if (k > 0 && at >= left) {
       if constexpr (N > 1) continue;
-      // A single element is widened in the branch that loads it, so the next load would wait.
+      // Loaded again and ignored. In a branch nvcc would also widen it, and hold up the next load.
       at = 0;
     }
     ((Operation::kReadsOutputs || std::is_const_v<T> ? packs.load(k, at) : void()), ...);
@@ -137,7 +137,7 @@ TADEMA_INLINE void sweep_tile(const Operation& operation, uint32_t first, int co
 
   TADEMA_OPAQUE(thread);
   int packed = 0;
-  if constexpr (kFit > 0) {
+  if constexpr (kBytes < 5 * sizeof(double)) {  // packs of five fp64 arrays would spill
     if ((uintptr_t(arrays) | ...) % sizeof(Quad) == 0) packed = count / kPack * kPack;
     TADEMA_NO_UNROLL
     for (int base = thread * kPack; base < packed; base += kInFlight * kBlockThreads * kPack) {
@@ -154,8 +154,7 @@ TADEMA_INLINE void sweep_tile(const Operation& operation, uint32_t first, int co
   }
 }
 
-// Up to kBlockElements elements of one row. They go through every stage while they are in the
-// cache.
+// Up to kBlockElements elements of one row, which take every stage while they are in the cache.
 template <class Rule>
 struct Tile {
   const Row* row;

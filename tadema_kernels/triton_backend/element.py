@@ -6,12 +6,23 @@ import triton
 import triton.language as tl
 
 FLOAT64, FLOAT32, BFLOAT16, FLOAT16, BYTE, DTYPES = map(tl.constexpr, range(6))
+INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
 
 @triton.constexpr_function
-def per_access(one, other):
-    """The elements of the wider of two dtypes that make 128 bits."""
-    return (2, 4, 8, 8, 16)[min(one, other)]
+def item_bytes(dtype):
+    return (8, 4, 2, 2, 1)[dtype]
+
+
+@triton.jit
+def opaque(x):
+    """A 32-bit scalar whose origin the compiler cannot see.
+
+    It would otherwise keep the parts of `x`, and running offsets made from it, in registers.
+    """
+    if not INTERPRETED:
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, 1)
+    return x
 
 
 @triton.jit
@@ -49,7 +60,9 @@ def widen(x, dtype: tl.constexpr, shadow_dtype: tl.constexpr):
 @triton.jit
 def narrow(x, dtype: tl.constexpr):
     """Rounds to nearest, ties to even."""
-    if dtype == BFLOAT16:
+    if dtype == BFLOAT16 and not INTERPRETED:
+        x = x.to(tl.bfloat16).to(tl.uint16, bitcast=True)
+    elif dtype == BFLOAT16:
         bits = x.to(tl.uint32, bitcast=True)
         x = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FFF).to(tl.uint16)
     elif dtype == FLOAT16:

@@ -14,8 +14,9 @@ from .element import (
     BYTE,
     DTYPES,
     FLOAT64,
+    item_bytes,
     narrow,
-    per_access,
+    opaque,
     pointer,
     round_stochastically,
     scramble,
@@ -43,7 +44,7 @@ def _sweep(
     A pack is a row of a 2-D tensor. Triton gives tensors of one shape the widest access that any of
     them allows, so with flat ones it would have to move data between threads.
     """
-    PACK: tl.constexpr = min(per_access(S, P), 16 if len(arrays) < 5 else 4)
+    PACK: tl.constexpr = min(16 // item_bytes(min(S, P)), 16 if len(arrays) < 5 else 4)
     PACKS: tl.constexpr = min(THREADS * (2 if len(arrays) == 2 else 1), TILE // PACK)
     SINGLES: tl.constexpr = 4 if len(arrays) < 5 else 2
     addresses = arrays[0]
@@ -51,29 +52,32 @@ def _sweep(
         addresses |= arrays[i]
 
     packs = tl.where(addresses & 15 == 0, count // PACK, 0)
-    pack, items = tl.arange(0, PACKS)[:, None], tl.arange(0, PACK)[None, :]
-    start = packs * 0
-    while start < packs:
-        at = first + start * PACK, pack * PACK, items
-        OPERATION(_pointers(arrays, at, S, P, True), operands, at, pack < packs - start, RULE, S, P)
-        start += PACKS
+    # The single elements go first, so that the addresses need no registers during the packs.
     lanes, strides = tl.arange(0, THREADS)[None, :], THREADS * tl.arange(0, SINGLES)[:, None]
     start = packs * PACK
     while start < count:
         at, mask = (first + start, lanes, strides), lanes < count - start - strides
         OPERATION(_pointers(arrays, at, S, P, False), operands, at, mask, RULE, S, P)
         start += SINGLES * THREADS
+    pack, items = tl.arange(0, PACKS)[:, None], tl.arange(0, PACK)[None, :]
+    start = packs * 0
+    while start < packs:
+        at = first + start * PACK, pack * PACK, items
+        OPERATION(_pointers(arrays, at, S, P, True), operands, at, pack < packs - start, RULE, S, P)
+        start += PACKS
 
 
 @triton.jit
 def _pointers(arrays, at, S: tl.constexpr, P: tl.constexpr, ALIGNED: tl.constexpr):
     """The first array holds S, and the others P.
 
-    `at` is added part by part, so that a thread's accesses to an array share one address register.
+    The scalar part of `at` is added to the address, not to the pointer, and the others one by one.
+    A thread's accesses to an array then share one pair of registers.
     """
     pointers = ()
     for i in tl.static_range(len(arrays)):
-        pointers += (pointer(arrays[i], P if i else S, ALIGNED) + at[0] + at[1] + at[2],)
+        address = arrays[i] + at[0] * item_bytes(P if i else S)
+        pointers += (pointer(address, P if i else S, ALIGNED) + at[1] + at[2],)
     return pointers
 
 
@@ -87,10 +91,8 @@ def _step(pointers, operands, at, mask, RULE: tl.constexpr, S: tl.constexpr, P: 
     wide = [widen(values, P, P) for values in stored]
     p, g = wide[0], grad_factor * wide[1]
     g = tl.where(penalty != 0, g + penalty * p, g)  # a product with 0 would turn -inf into NaN
-    direction, states = RULE(g, wide[2:], constants)
+    direction = RULE(g, wide[2:], constants, (pointers[2:], mask), P)
     tl.store(pointers[0], narrow(shrink * p - lr * direction, P), mask)
-    for i in tl.static_range(len(states)):
-        tl.store(pointers[2 + i], narrow(states[i], P), mask)
 
 
 @triton.jit
@@ -159,7 +161,7 @@ def _average_tile(
     key = scramble(key ^ tl.load(row + INDEX).to(tl.uint32))
     param, copied = tl.load(row + PARAM), tl.load(row + COPIED) != 0
     for k in range(AVERAGES):
-        shadow, mode = tl.load(row + SHADOWS + k), pick(modes, k, AVERAGES)
+        shadow, mode = tl.load(row + SHADOWS + k), opaque(pick(modes, k, AVERAGES))
         if (mode != SKIP) & (shadow != 0):
             if copied | (mode == COPY) | (S == BYTE):
                 _sweep(_copy, (shadow, param), None, first, count, None, S, P, THREADS)
@@ -180,9 +182,7 @@ def _update_row(
     if STEPS:
         active, operands = _row_step(row, step, CONSTANTS, P)
     while tile < end:
-        # The maximum changes nothing. It hides that `first` grows steadily, or the compiler would
-        # keep a running offset in registers for each of the inner loops.
-        first = tl.maximum(tile - tl.load(row + FIRST_BLOCK), 0) * TILE
+        first = opaque(tile - tl.load(row + FIRST_BLOCK).to(tl.int32)).to(tl.int64) * TILE
         count = tl.minimum(tl.load(row + LENGTH) - first, TILE).to(tl.int32)
         if STEPS:
             if active:
@@ -222,9 +222,9 @@ def tadema_update(
             if (KINDS >> DTYPES.value * S + P) & 1:
                 index, tile = first_row, first_tile
                 while tile < end:
-                    row = rows + index.to(tl.int64) * (SHADOWS + AVERAGES)
+                    row = rows + opaque(index).to(tl.int64) * (SHADOWS + AVERAGES)
                     stop = tl.load(row + FIRST_BLOCK) + tl.cdiv(tl.load(row + LENGTH), TILE)
-                    stop = tl.minimum(stop.to(tl.int32), end)
+                    stop = opaque(tl.minimum(stop.to(tl.int32), end))
                     if tl.load(row + KIND) == DTYPES * S + P:
                         _update_row(
                             row, tile, stop, step, blends,

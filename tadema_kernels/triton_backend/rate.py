@@ -5,7 +5,7 @@
 import triton
 import triton.language as tl
 
-from .element import scramble
+from .element import opaque, scramble
 
 SKIP, FROM_SHADOW, FROM_PARAM, COPY = map(tl.constexpr, range(4))
 
@@ -18,6 +18,7 @@ def as_pointer(address, dtype: tl.constexpr):
 @triton.jit
 def read_scalar(address, code, i):
     """DeviceScalar::read."""
+    code = opaque(code.to(tl.int32))
     if code == 0:
         value = tl.load(as_pointer(address, tl.float64) + i)
     elif code == 1:
@@ -67,10 +68,10 @@ def resolve(rate, weights, AVERAGES: tl.constexpr):
         writes = (weight > 0) & (weight <= 1) & (t >= 0) & (t < 2.0**63)
         mode = tl.where(weight == 1, COPY, tl.where(weight > 0.5, FROM_PARAM, FROM_SHADOW))
         factor = tl.where(weight > 0.5, weight - 1, weight)
-        modes += (tl.where(writes, mode, SKIP),)
+        modes += (opaque(tl.where(writes, mode, SKIP)),)
         floats += (factor.to(tl.float32),)
         doubles += (factor,)
-    return key, modes, floats, doubles
+    return opaque(key), modes, floats, doubles
 
 
 @triton.jit

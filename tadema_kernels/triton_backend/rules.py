@@ -4,14 +4,20 @@
 
 A rule is two functions. The first runs once a row, and does all the fp64 arithmetic: it turns a
 pointer to the rule's own settings, and the count of this step, into constants of the type `real`.
-The second takes the gradient, a tuple of states, and those constants. It returns
-what the learning rate multiplies, and the states.
+The second takes the gradient, a tuple of states, and those constants, and returns what the learning
+rate multiplies. It stores each state as soon as it can, which frees registers for the division.
 """
 
 import triton
 import triton.language as tl
 
-from .element import divide, root
+from .element import divide, narrow, root
+
+
+@triton.jit
+def _store(places, i: tl.constexpr, state, P: tl.constexpr):
+    pointers, mask = places
+    tl.store(pointers[i], narrow(state, P), mask)
 
 
 @triton.jit
@@ -21,12 +27,13 @@ def sgd_constants(own, count, real: tl.constexpr):
 
 
 @triton.jit
-def sgd(grad, states, constants):
+def sgd(grad, states, constants, places, P: tl.constexpr):
     momentum, gain, nesterov = constants
     if len(states) == 1:
         buffer = momentum * states[0] + gain * grad
-        grad, states = tl.where(nesterov, grad + momentum * buffer, buffer), (buffer,)
-    return grad, states
+        _store(places, 0, buffer, P)
+        grad = tl.where(nesterov, grad + momentum * buffer, buffer)
+    return grad
 
 
 @triton.jit
@@ -37,48 +44,55 @@ def rmsprop_constants(own, count, real: tl.constexpr):
 
 
 @triton.jit
-def rmsprop(grad, states, constants):
+def rmsprop(grad, states, constants, places, P: tl.constexpr):
     """The states are the mean square, the mean if centered, and the momentum buffer if any."""
     alpha, gain, eps, momentum, centered = constants
-    square = alpha * states[0] + gain * grad * grad
-    variance, updated = square, (square,)
+    variance = alpha * states[0] + gain * grad * grad
+    _store(places, 0, variance, P)
     if len(states) > 1:
-        mean = states[1] + gain * (grad - states[1])
-        variance = tl.where(centered, square - mean * mean, square)
-    direction = divide(grad, root(variance) + eps)
-    if len(states) == 2:
         if centered:
-            second = mean
-        else:
-            direction = momentum * states[1] + direction
-            second = direction
-        updated += (second,)
-    elif len(states) == 3:
-        direction = momentum * states[2] + direction
-        updated += (mean, direction)
-    return direction, updated
+            mean = states[1] + gain * (grad - states[1])
+            _store(places, 1, mean, P)
+            variance -= mean * mean
+    direction = divide(grad, root(variance) + eps)
+    if len(states) > 1:
+        if ~centered | (len(states) == 3):
+            direction = momentum * states[len(states) - 1] + direction
+            _store(places, len(states) - 1, direction, P)
+    return direction
+
+
+@triton.jit
+def _power(base, count):
+    """By squaring. `exp` and `log` would take more fp64 instructions, and far more registers."""
+    result, bits = tl.full((), 1, tl.float64), count.to(tl.int64)
+    while bits > 0:
+        result = tl.where(bits & 1 != 0, result * base, result)
+        base, bits = base * base, bits >> 1
+    return result
 
 
 @triton.jit
 def adam_constants(own, count, real: tl.constexpr):
     beta1, beta2, eps = tl.load(own), tl.load(own + 1), tl.load(own + 2)
-    unbias1 = (1 / (1 - tl.exp(count * tl.log(beta1)))).to(real)
-    unbias2 = (1 / tl.sqrt(1 - tl.exp(count * tl.log(beta2)))).to(real)
+    unbias1 = (1 / (1 - _power(beta1, count))).to(real)
+    unbias2 = (1 / tl.sqrt(1 - _power(beta2, count))).to(real)
     gain1, gain2 = (1 - beta1).to(real), (1 - beta2).to(real)
     return gain1, beta2.to(real), gain2, eps.to(real), unbias1, unbias2
 
 
 @triton.jit
-def adam(grad, states, constants):
+def adam(grad, states, constants, places, P: tl.constexpr):
     """The states are the mean, the mean square and, for AMSGrad, its maximum so far."""
     gain1, beta2, gain2, eps, unbias1, unbias2 = constants
     mean = states[0] + gain1 * (grad - states[0])
     square = beta2 * states[1] + gain2 * grad * grad
-    updated = mean, square
+    _store(places, 0, mean, P)
+    _store(places, 1, square, P)
     if len(states) == 3:
         square = tl.where(states[2] > square, states[2], square)
-        updated += (square,)
-    return divide(unbias1 * mean, root(square) * unbias2 + eps), updated
+        _store(places, 2, square, P)
+    return divide(unbias1 * mean, root(square) * unbias2 + eps)
 
 
 # Each rule's two functions, and a bit for each number of states that it can have.

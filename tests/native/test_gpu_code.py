@@ -21,6 +21,9 @@ class Wanted(NamedTuple):
     blocks: int  # of 256 threads, on one multiprocessor
     loops: int  # with 128-bit accesses
     fp64_loops: int  # those of them that are for fp64 tensors
+    # Whether ptxas, near its cap on registers, may space out the single loads of the average that
+    # follows a step, and those of a step with three states.
+    crowded: bool = False
 
 
 # The averages have two loops for each of the 16 pairs of dtypes, and one that copies bytes. Seven
@@ -41,15 +44,17 @@ TRITON = {
     "mixed": Wanted(5, 4, 0),
     "all": Wanted(4, 33, 13),
     "sgd": Wanted(3, 2, 0),
-    "rmsprop": Wanted(3, 4, 0),
+    "rmsprop": Wanted(3, 4, 0, crowded=True),
     "fp64": Wanted(2, 4, 3),
-    "adam": Wanted(3, 8, 0),
+    "adam": Wanted(3, 8, 0, crowded=True),
 }
 
 
-def loads_wanted(loop):
+def loads_wanted(loop, crowded):
     """More than one element's: a copy reads one array, an average two, and Adam up to five."""
-    return 6 if loop.named("MUFU.RSQ") else 4 if loop.named("FMUL") else 2
+    if loop.named("MUFU.RSQ"):
+        return 4 if crowded and len(loop.named("LDG")) % 5 == 0 else 6
+    return 4 if loop.named("FMUL") and not crowded else 2
 
 
 def faults(kernel, wanted):
@@ -68,8 +73,11 @@ def faults(kernel, wanted):
     extra = sum(loop.has_fp64 for loop in packed) > wanted.fp64_loops
     if extra or any(loop.has_fp64 for loop in narrow):
         yield "a loop over fp32 or 16-bit elements has fp64 instructions"
-    if any(loop.loads_in_flight < loads_wanted(loop) for loop in narrow):
+    if any(loop.loads_in_flight < loads_wanted(loop, wanted.crowded) for loop in narrow):
         yield "an unaligned row has too few loads in flight"
+    # Only roots and divisions may use one. Anywhere else it would change the bits.
+    if any(loop.named("[FD]FMA") and not loop.named("MUFU") for loop in loops):
+        yield "a multiplication is fused with an addition"
 
 
 def cuda_kernels(arch, folder):
