@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*)
 
-.PHONY: demo test test-simulated lint bench chart paper gpu-check clean simulator simulator-libraries
+.PHONY: demo test test-simulated lint bench chart paper gpu-check gpu-sweep clean simulator simulator-libraries
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/python examples/digits.py
@@ -37,9 +37,12 @@ chart: $(VENV)/.installed-dev
 paper: $(VENV)/.installed-paper
 	$(BIN)/python -m benchmarks.paper $(ARGS)
 
-# Offline: it uses the packages that $(PYTHON) already has.
+# Offline: these two use the packages that $(PYTHON) already has.
 gpu-check:
 	$(PYTHON) scripts/gpu_check.py $(ARGS)
+
+gpu-sweep:
+	$(PYTHON) scripts/gpu_sweep.py
 
 # tests/simulator/run.sh builds these before each command, and sets the variables.
 SIMULATED_CUDA := $(SIM_BUILD)/extensions/tadema_kernels/_cuda.abi3.so

@@ -7,6 +7,7 @@ import pytest
 import torch
 from architectures import ARCHITECTURES, Subject
 from models import GPU_MODELS, MODELS
+from race import SIMULATED
 from tabulate import tabulate
 
 _tables = defaultdict(list)
@@ -48,6 +49,8 @@ def record(benchmark):
 
 
 def pytest_terminal_summary(terminalreporter):
+    if SIMULATED:
+        terminalreporter.write_line("\nThis ran on the simulator. No time here is a GPU's.")
     for title, rows in _tables.items():
         terminalreporter.write_line(f"\n{title}\n\n{tabulate(rows, 'keys', 'github', intfmt=',')}")
         if title.startswith("Architectures") and all(row.get("lead") for row in rows):

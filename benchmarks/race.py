@@ -3,11 +3,13 @@
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
+from importlib.util import find_spec
 from itertools import chain, count
 
 import torch
 
 Call = Callable[[], object]
+SIMULATED = find_spec("simgpu") is not None  # only under tests/simulator/run.sh
 TURNS = {"cpu": 15, "cuda": 5}
 TURN_SECONDS = 0.02
 # A race that would take longer than this has fewer turns, down to the least.
@@ -77,6 +79,14 @@ def race(
     return benchmark.stats.stats.median / we.batch, best
 
 
+def median_seconds(call: Call, device: str) -> float:
+    """The time of a call that has no rival."""
+    contender = _Contender(call, device)
+    for _ in range(TURNS[device]):
+        contender.take_turn()
+    return statistics.median(contender.seconds)
+
+
 def quickest(device: str, calls: Iterable[Call], count: int) -> list[Call]:
     """A heat, which spares a slow race the contenders that cannot win."""
     return sorted(calls, key=lambda call: _Contender(call, device).estimate)[:count]
@@ -111,7 +121,7 @@ def yardstick(traffic: int, device: str) -> tuple[Call, int]:
     as the job, so that it enjoys the caches as much.
     """
     if device == "cuda":
-        source = torch.randn(1 << 28, device=device)
+        source = torch.randn(1 << (16 if SIMULATED else 28), device=device)
         copy = torch.empty_like(source)
         return lambda: copy.copy_(source), 2 * source.nbytes
     shadow, param = torch.randn(traffic // 12), torch.randn(traffic // 12)

@@ -1,4 +1,7 @@
-"""The figures that the benchmarks should reach on an H100."""
+"""The figures that the benchmarks should reach on an H100.
+
+The one other target, a clean run under compute-sanitizer, is a part of gpu_check.py.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -39,10 +42,14 @@ def case_of(row: Figures) -> str:
 LARGE = ("ViT-B/16", "ViT-L/16")
 HUGE = ("ViT-L/16", "15 x", "30 x", "60 x")  # from 100M parameters up
 TARGETS = [
+    Target("Headline", ("ViT-L/16",), "CUDA % of copy", at_least=90),
+    Target("Headline", ("AdamW on ViT-L/16",), "CUDA % of copy", at_least=85),
+    Target("Headline", ("ResNet-50, fp32",), "CUDA µs", at_most=120),
+    Target("Headline", ("ViT-L/16", "AdamW on ViT-L/16"), "Triton µs", at_most=1.1, over="CUDA µs"),
     Target("EMA.update(), ", HUGE, "% of limit", at_least=90),
     Target("ema_update_, ", HUGE, "% of limit", at_least=90),
     Target("Time and memory", HUGE, "% of limit", at_least=90),
-    Target("EMA.update(), fp32", ("ResNet-50",), "tadema µs", at_most=150),
+    Target("EMA.update(), fp32", ("ResNet-50",), "tadema µs", at_most=120),
     Target("ema_update_, fp32", ("600 tensors",), "lead", at_least=2),
     Target("EMA.update(), ", LARGE, "tadema Triton µs", at_most=1.1, over="tadema µs"),
     Target("tadema.optim.", LARGE, "% of limit", at_least=85),
@@ -54,11 +61,16 @@ TARGETS = [
 
 
 def verdicts(rows: list[Figures]) -> Iterator[tuple[str, str, str]]:
-    """Each figure beside its target. A target that no row bears on is listed too."""
+    """Each figure beside its target."""
     for target in TARGETS:
-        found = [(row, figure) for row in rows if (figure := target.figure_in(row)) is not None]
-        for row, figure in found:
-            verdict = "met" if target.is_met_by(figure) else "MISSED"
-            yield f"{row['table']}: {case_of(row)}", verdict, f"{figure}; target: {target}"
-        if not found:
+        for row in rows:
+            if (figure := target.figure_in(row)) is not None:
+                verdict = "met" if target.is_met_by(figure) else "MISSED"
+                yield f"{row['table']}: {case_of(row)}", verdict, f"{figure}; target: {target}"
+
+
+def unmeasured(rows: list[Figures]) -> Iterator[tuple[str, str, str]]:
+    """The targets that no row bears on."""
+    for target in TARGETS:
+        if all(target.figure_in(row) is None for row in rows):
             yield target.table.strip(", ."), "not measured", f"target: {target}"
