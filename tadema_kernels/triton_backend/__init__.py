@@ -15,8 +15,6 @@ from .rules import BY_NUMBER
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 # Not autotuned, since every trial would apply the update again. `make gpu-sweep` measures it.
 WARPS = 8
-# So that a multiprocessor holds 768 threads. The averages need no cap, and fp64 steps would spill.
-_STEPPING_REGISTERS = 80
 _FP64_PARAM_KINDS = sum(1 << 5 * shadow for shadow in range(4))
 # `Job` in csrc/step.h, as 64-bit words: the Step, the Rate's fields, and then a weight a shadow.
 _STEP_WORDS, _RATE_WORDS = 7, 9
@@ -26,6 +24,13 @@ _WEIGHTS_START = _STEP_WORDS + _RATE_WORDS
 def _constants(rule: int, shadows: int, kinds: int, warps: int) -> tuple[Any, ...]:
     """The kernel's compile-time arguments."""
     return (*BY_NUMBER[rule], shadows, kinds, 32 * warps)
+
+
+def _register_cap(rule: int, shadows: int, kinds: int) -> int | None:
+    """48, 64 and 80 let a multiprocessor hold five, four and three blocks of 256 threads."""
+    if rule:
+        return None if kinds & _FP64_PARAM_KINDS else 80  # an fp64 step would spill
+    return 48 if kinds.bit_count() + shadows <= 6 else 64
 
 
 def compile_kernel(rule: int, shadows: int, kinds: int, warps: int, target: Any = None) -> Any:
@@ -44,9 +49,8 @@ def compile_kernel(rule: int, shadows: int, kinds: int, warps: int, target: Any 
         constexprs=dict(zip(names[-len(constants) :], constants, strict=True)),
     )
     # Without fused multiply-adds the bits are those of the other back ends.
-    options = {"num_warps": warps, "enable_fp_fusion": False}
-    if rule and not kinds & _FP64_PARAM_KINDS:
-        options["maxnreg"] = _STEPPING_REGISTERS
+    registers = _register_cap(rule, shadows, kinds)
+    options = {"num_warps": warps, "maxnreg": registers, "enable_fp_fusion": False}
     return triton.compile(source, target, options)
 
 
