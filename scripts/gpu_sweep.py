@@ -22,7 +22,7 @@ END = time.monotonic() + 570
 THREADS = [128, 256, 512]
 HEADER, CONSTANT = "csrc/cuda_thread.h", r"(?<=kBlockThreads = )\d+"
 GRID = "tadema_kernels/grid.py"
-SMALL_JOB, SMALL_JOB_TILES = "ResNet-50, fp32", 6450
+SMALL_JOB, SMALL_JOB_TILES = "ResNet-50, fp32", 6493
 
 
 def cuda_folder(work: Workspace, threads: int) -> Path:
