@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*)
 
-.PHONY: demo test test-simulated lint bench chart paper gpu-check gpu-sweep clean simulator simulator-libraries
+.PHONY: demo test test-simulated lint bench chart paper gpu-check gpu-sweep gpu-rehearsal clean simulator simulator-libraries
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/python examples/digits.py
@@ -43,6 +43,10 @@ gpu-check:
 
 gpu-sweep:
 	$(PYTHON) scripts/gpu_sweep.py
+
+gpu-rehearsal: $(VENV)/.installed-dev
+	PYTHON=$(BIN)/python tests/simulator/run.sh python scripts/gpu_check.py $(ARGS)
+	PYTHON=$(BIN)/python tests/simulator/run.sh python scripts/gpu_sweep.py
 
 # tests/simulator/run.sh builds these before each command, and sets the variables.
 SIMULATED_CUDA := $(SIM_BUILD)/extensions/tadema_kernels/_cuda.abi3.so

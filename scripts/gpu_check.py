@@ -125,7 +125,7 @@ def main() -> int:
     chosen = parser.parse_args().parts
     if unknown := set(chosen) - set(PARTS):
         parser.error(f"there is no part {min(unknown)!r}; choose from {', '.join(PARTS)}")
-    require_gpu("gpu-check")
+    require_gpu()
     work, start = Workspace("gpu-check"), time.monotonic()
     print(heading(), flush=True)
 

@@ -22,9 +22,9 @@ def heading() -> str:
     return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {time.strftime('%Y-%m-%d')}"
 
 
-def require_gpu(target: str) -> None:
+def require_gpu() -> None:
     if not torch.cuda.is_available():
-        sys.exit(f"torch sees no GPU; rehearse with `tests/simulator/run.sh make {target}`")
+        sys.exit("torch sees no GPU; `make gpu-rehearsal` runs this on the simulator")
 
 
 def architecture() -> str:

@@ -95,7 +95,7 @@ def advice(backend: str, results: list[Entry]) -> Iterator[str]:
 
 
 def main() -> int:
-    require_gpu("gpu-sweep")
+    require_gpu()
     print(heading(), flush=True)
     work = Workspace("gpu-sweep")
     journal, failed = work.folder / "results.jsonl", False
