@@ -20,6 +20,20 @@ MODELS = {
     "ViT-B/16": lambda: _torchvision("vit_b_16"),
 }
 GPU_MODELS = {**MODELS, "ViT-L/16": lambda: _torchvision("vit_l_16")}
+# From 1 to 12 million parameters. Nothing was tuned on them.
+MID_SIZED = {
+    "ResNet-18": lambda: _torchvision("resnet18"),
+    "EfficientNet-B0": lambda: _torchvision("efficientnet_b0"),
+    "DenseNet-121": lambda: _torchvision("densenet121"),
+    "ShuffleNetV2": lambda: _torchvision("shufflenet_v2_x1_0"),
+    "RegNetY-400MF": lambda: _torchvision("regnet_y_400mf"),
+    "Encoder, 6 x 256": lambda: nn.TransformerEncoder(
+        nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True), 6
+    ),
+    "Transformer, 4 + 4 x 128": lambda: nn.Transformer(128, 4, 4, 4, 512, batch_first=True),
+    "LSTM, 3 x 256, both ways": lambda: nn.LSTM(128, 256, 3, bidirectional=True),
+    "GRU, 2 x 512": lambda: nn.GRU(256, 512, 2),
+}
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ from itertools import product
 from headline import JOBS
 from race import SIMULATED, median_seconds, yardstick
 
-from tadema_kernels import grid, triton_backend
+from tadema_kernels.backends import grid, triton
 
 SWEPT = ["ResNet-50, fp32", "ViT-L/16, fp32", "ViT-L/16, bf16", "AdamW on ViT-L/16"]
 TILES = [1, 4] if SIMULATED else [1, 2, 4, 8, 16]
@@ -25,7 +25,7 @@ def main(backend: str, output: str, *block_sizes: str) -> None:
     for name in SWEPT:
         job = JOBS[name]()
         for threads, tiles in product(map(int, block_sizes), TILES):
-            triton_backend.WARPS, grid.MAX_TILES = threads // 32, tiles
+            triton.WARPS, grid.MAX_TILES = threads // 32, tiles
             result = {"backend": backend, "job": name, "threads": threads, "tiles": tiles}
             result["agrees"] = job.agrees_with_reference(backend)
             seconds = median_seconds(job.call(backend), "cuda")

@@ -68,7 +68,7 @@ def test_sharded_over_ranks(benchmark, record, device, join, ranks):
         dist.destroy_process_group()
     randomise(model)
     total = sum(shadow.nbytes for shadow in single.shadows.values())
-    held = [sum(s.nbytes for s in part._shadows.part.by_name.values()) for part in parts]
+    held = [sum(s.nbytes for s in part._average.shadows.values()) for part in parts]
     # Rank 0 has the most tensors, and so the most work on the host.
     ours, times = race(benchmark, device, parts[0].update, {"single": [single.update]})
     row = {

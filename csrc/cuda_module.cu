@@ -36,6 +36,26 @@ __global__ void __launch_bounds__(kBlockThreads, (std::is_same_v<Rule, NoRule> ?
   }
 }
 
+// tadema_kernels/tick.py says what these are.
+struct Tick {
+  double* result;
+  DeviceScalar skip;
+  int count;
+  double* clocks[kMaxShadows];
+};
+
+__global__ void tadema_tick(const __grid_constant__ Tick tick) {
+  const bool goes = !tick.skip.data || tick.skip.read() == 0;
+  double step = 0;
+  for (int k = 0; k < tick.count; ++k) {
+    double* clock = tick.clocks[k];
+    tick.result[k] = goes ? clock[3 + int(clock[0] - clock[1])] : 1;
+    clock[0] += goes;
+    step = ::fmax(step, clock[0] + clock[2]);
+  }
+  tick.result[tick.count] = step;
+}
+
 namespace {
 
 PyObject* none_or_raise(cudaError_t status) {
@@ -58,11 +78,11 @@ PyObject* probe(PyObject*, PyObject* args) {
 PyObject* launch(PyObject*, PyObject* args) {
   int device, tiles_per_block;
   unsigned long long stream, table;
-  long long count, shadows, tiles;
+  long long count, shadows, tiles, kinds;  // this kernel takes every kind
   const char* packed;
   Py_ssize_t packed_size;
-  if (!PyArg_ParseTuple(args, "iKKLLLiy#", &device, &stream, &table, &count, &shadows, &tiles,
-                        &tiles_per_block, &packed, &packed_size)) {
+  if (!PyArg_ParseTuple(args, "iKKLLLiy#L", &device, &stream, &table, &count, &shadows, &tiles,
+                        &tiles_per_block, &packed, &packed_size, &kinds)) {
     return nullptr;
   }
   if (tiles_per_block < 1 || tiles_per_block > kMaxTiles) {
@@ -85,10 +105,35 @@ PyObject* launch(PyObject*, PyObject* args) {
   return none_or_raise(status);
 }
 
+PyObject* tick(PyObject*, PyObject* args) {
+  constexpr int kFixed = 5;
+  unsigned long long words[kFixed + kMaxShadows];
+  const Py_ssize_t size = PyTuple_Size(args);
+  if (size <= kFixed || size > kFixed + kMaxShadows) {
+    return PyErr_Format(PyExc_ValueError, "a tick takes 1 to %d clocks", kMaxShadows);
+  }
+  for (int i = 0; i < size; ++i) words[i] = PyLong_AsUnsignedLongLong(PyTuple_GetItem(args, i));
+  if (PyErr_Occurred()) return nullptr;
+  Tick tick{reinterpret_cast<double*>(words[2]),
+            {reinterpret_cast<void*>(words[3]), DeviceScalar::Type(words[4])},
+            int(size - kFixed)};
+  memcpy(tick.clocks, words + kFixed, tick.count * sizeof(double*));
+  void* arguments[] = {&tick};
+  PyThreadState* python = PyEval_SaveThread();
+  cudaError_t status = cudaSetDevice(int(words[0]));
+  if (status == cudaSuccess) {
+    status = cudaLaunchKernel(tadema_tick, dim3(1), dim3(1), arguments, 0,
+                              reinterpret_cast<cudaStream_t>(words[1]));
+  }
+  PyEval_RestoreThread(python);
+  return none_or_raise(status);
+}
+
 PyMethodDef methods[] = {
     {"probe", probe, METH_VARARGS, "probe(device): raises unless the kernel can run there."},
     {"launch", launch, METH_VARARGS,
-     "launch(device, stream, rows, count, shadows, tiles, tiles_per_block, job)"},
+     "launch(device, stream, rows, count, shadows, tiles, tiles_per_block, job, kinds)"},
+    {"tick", tick, METH_VARARGS, "tick(device, stream, result, skip, skip_type, *clocks)"},
     {}};
 
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_cuda", nullptr, -1, methods};

@@ -70,7 +70,7 @@ struct Adam {
 
 struct NoRule {};
 
-// Calls visit(Rule{}) for the number that tadema_kernels/rules.py gives the rule.
+// Calls visit(Rule{}) for the number that tadema_kernels/reference/rules.py gives the rule.
 template <class Visit>
 inline void with_rule(int64_t number, const Visit& visit) {
   switch (number) {

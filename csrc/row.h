@@ -1,4 +1,4 @@
-// The work table as kernels read it. tadema_kernels/triton_backend/kernel.py reads the same words.
+// The work table as kernels read it. tadema_kernels/backends/triton/kernel.py reads the same words.
 #pragma once
 
 #include "element.h"
@@ -6,7 +6,7 @@
 namespace tadema {
 
 // Python refuses a binary with another number. Raise it with any change to what the two share.
-constexpr int kInterfaceVersion = 4;
+constexpr int kInterfaceVersion = 5;
 
 // Complex tensors appear as twice as many reals; integer and bool tensors as their bytes.
 enum Dtype : int { kFloat64, kFloat32, kBFloat16, kFloat16, kByte, kDtypeCount };

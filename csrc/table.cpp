@@ -13,7 +13,7 @@ struct Format {
   int items;  // to an element of the tensor
 };
 
-std::optional<Format> format_of(dlpack::DataType type) {
+inline std::optional<Format> format_of(dlpack::DataType type) {
   if (type.lanes != 1 || type.bits < 8) return std::nullopt;
   const int parts = type.code == dlpack::kComplex ? 2 : 1, bytes = type.bits / 8 / parts;
   switch (type.code) {
@@ -32,8 +32,8 @@ std::optional<Format> format_of(dlpack::DataType type) {
 }
 
 // Whether the elements fill a range of memory, each once, in any order of dimensions.
-bool is_dense(const Snapshot& snapshot, const View& view) {
-  const int64_t *shape = snapshot.shape(view), *strides = snapshot.strides(view);
+bool is_dense(const Views& views, const View& view) {
+  const int64_t *shape = views.shape(view), *strides = views.strides(view);
   for (int64_t covered = 1; covered < view.numel;) {
     int d = view.ndim - 1;
     while (d >= 0 && (shape[d] == 1 || strides[d] != covered)) --d;
@@ -43,12 +43,12 @@ bool is_dense(const Snapshot& snapshot, const View& view) {
   return true;
 }
 
-bool same_layout(const Snapshot& snapshot, const View& a, const View& b) {
+bool same_layout(const Views& views, const View& a, const View& b) {
   if (a.ndim != b.ndim) return false;
   for (int d = 0; d < a.ndim; ++d) {
-    const int64_t size = snapshot.shape(a)[d];
-    if (size != snapshot.shape(b)[d]) return false;
-    if (size > 1 && a.numel > 0 && snapshot.strides(a)[d] != snapshot.strides(b)[d]) return false;
+    const int64_t size = views.shape(a)[d];
+    if (size != views.shape(b)[d]) return false;
+    if (size > 1 && a.numel > 0 && views.strides(a)[d] != views.strides(b)[d]) return false;
   }
   return true;
 }
@@ -66,74 +66,63 @@ struct Entry {
   const Table& table;
   size_t index;
 
-  const View& in(int column) const {
-    return table.snapshot[column * table.shape.entries() + index];
-  }
-  const View& param() const { return in(table.shape.shadows); }
-  const View& state(int i) const { return in(table.shape.shadows + 1 + i); }
+  const View& in(int column) const { return table.views[column * table.schema.entries() + index]; }
+  const View& param() const { return in(table.schema.shadows); }
+  const View& state(int i) const { return in(table.schema.shadows + 1 + i); }
   const View& grad() const { return state(kMaxStates); }
-  bool stepped() const { return table.shape.steps() && !grad().absent(); }
+  bool stepped() const { return table.schema.steps() && !grad().absent(); }
   bool averaged() const {
-    return table.shape.shadows > 0 && !(table.shape.steps() && in(0).absent());
+    return table.schema.shadows > 0 && !(table.schema.steps() && in(0).absent());
   }
 
   bool uses(int column) const {
-    if (column == table.shape.shadows) return true;
-    return column < table.shape.shadows ? averaged() : stepped() && !in(column).absent();
+    if (column == table.schema.shadows) return true;
+    return column < table.schema.shadows ? averaged() : stepped() && !in(column).absent();
   }
   // A gradient is not written unless it is scaled, and several parameters may share one.
   bool writes(int column) const {
-    return column < table.shape.shadows || (stepped() && column + 1 < table.shape.columns());
+    return column < table.schema.shadows || (stepped() && column + 1 < table.schema.columns());
   }
 };
 
 // Whether `view` can be indexed as a flat array, element for element with the dense `param`.
-bool runs_beside(const Snapshot& snapshot, const View& view, const View& param) {
+bool runs_beside(const Views& views, const View& view, const View& param) {
   if (!view.plain || !same_device(view.device, param.device)) return false;
   const auto own = format_of(view.dtype), other = format_of(param.dtype);
   if (!own || !other || own->items != other->items) return false;
   if ((own->dtype == kByte || other->dtype == kByte) && !same_dtype(view, param)) return false;
-  return (uintptr_t(view.data) & (own->item_bytes - 1)) == 0 && same_layout(snapshot, view, param);
+  return (uintptr_t(view.data) & (own->item_bytes - 1)) == 0 && same_layout(views, view, param);
 }
-
-enum Route : char { kNothingToDo, kKernel, kLeftover };
 
 Route route_of(const Entry& entry) {
-  const Shape& shape = entry.table.shape;
+  const Schema& schema = entry.table.schema;
   const View& param = entry.param();
   if (!entry.stepped() && !entry.averaged()) return kNothingToDo;
+  if (schema.actions[entry.index] == kLeaveToPython) return kLeftover;
   if (param.device.type != dlpack::kCpu && param.device.type != dlpack::kCuda) return kLeftover;
-  for (int column = 0; column < shape.columns(); ++column) {
+  for (int column = 0; column < schema.columns(); ++column) {
     if (!entry.uses(column)) continue;
-    const View &view = entry.in(column), &peer = column < shape.shadows ? entry.in(0) : param;
-    if (!runs_beside(entry.table.snapshot, view, param) || !same_dtype(view, peer))
-      return kLeftover;
+    const View &view = entry.in(column), &peer = column < schema.shadows ? entry.in(0) : param;
+    if (!runs_beside(entry.table.views, view, param) || !same_dtype(view, peer)) return kLeftover;
   }
-  if (!is_dense(entry.table.snapshot, param)) return kLeftover;
+  if (!is_dense(entry.table.views, param)) return kLeftover;
   if (entry.stepped() && format_of(param.dtype)->dtype == kByte) return kLeftover;
-  const bool own_shadow = !shape.steps() && shape.shadows == 1 && entry.in(0).data == param.data &&
-                          same_dtype(entry.in(0), param);
-  return param.numel == 0 || own_shadow ? kNothingToDo : kKernel;
+  return param.numel == 0 ? kNothingToDo : kKernel;
 }
 
-// The address past a tensor's last element. Devices share one address space.
-uintptr_t end_of(const Snapshot& snapshot, const View& view) {
-  int64_t last = 0;
-  for (int d = 0; d < view.ndim; ++d) {
-    last += (snapshot.shape(view)[d] - 1) * snapshot.strides(view)[d];
-  }
-  return uintptr_t(view.data) + (last + 1) * (view.dtype.bits / 8);
+bool is_own_shadow(const Entry& entry) {
+  const Schema& schema = entry.table.schema;
+  return !schema.steps() && schema.shadows == 1 && entry.in(0).data == entry.param().data &&
+         same_dtype(entry.in(0), entry.param());
 }
 
 // Most views are where they were, often all but the gradients, so only the others are sorted.
 std::vector<uint32_t> sort_by_address(const Table& table, const Table* previous) {
-  const size_t size = table.shape.columns() * table.shape.entries();
+  const size_t size = table.schema.columns() * table.schema.entries();
   std::vector<uint32_t> order(size);
   auto moved = order.begin();
   if (previous && previous->by_address.size() == size) {
-    const auto stayed = [&](uint32_t i) {
-      return table.snapshot[i].data == previous->snapshot[i].data;
-    };
+    const auto stayed = [&](uint32_t i) { return table.views[i].data == previous->views[i].data; };
     const auto& old = previous->by_address;
     moved =
         std::partition_copy(old.begin(), old.end(), order.begin(), order.rbegin(), stayed).first;
@@ -141,7 +130,7 @@ std::vector<uint32_t> sort_by_address(const Table& table, const Table* previous)
     std::iota(order.begin(), order.end(), 0);
   }
   const auto before = [&](uint32_t a, uint32_t b) {
-    return uintptr_t(table.snapshot[a].data) < uintptr_t(table.snapshot[b].data);
+    return uintptr_t(table.views[a].data) < uintptr_t(table.views[b].data);
   };
   std::sort(moved, order.end(), before);
   std::inplace_merge(order.begin(), moved, order.end(), before);
@@ -150,7 +139,7 @@ std::vector<uint32_t> sort_by_address(const Table& table, const Table* previous)
 
 // Takes from the kernel every entry in a run of overlapping views of which any is written.
 void divert_overlaps(const Table& table, std::vector<Route>& routes) {
-  const uint32_t entries = table.shape.entries();
+  const uint32_t entries = table.schema.entries();
   std::vector<uint32_t> run;
   uintptr_t run_end = 0;
   bool written = false;
@@ -162,13 +151,13 @@ void divert_overlaps(const Table& table, std::vector<Route>& routes) {
     written = false;
   };
   for (uint32_t i : table.by_address) {
-    const View& view = table.snapshot[i];
+    const View& view = table.views[i];
     if (view.numel == 0) continue;
     const Entry entry{table, i % entries};
     if (routes[entry.index] == kNothingToDo || !entry.uses(i / entries)) continue;
     if (uintptr_t(view.data) >= run_end) close_run();
     run.push_back(entry.index);
-    run_end = std::max(run_end, end_of(table.snapshot, view));
+    run_end = std::max(run_end, table.views.end(view));
     written |= entry.writes(i / entries);
   }
   close_run();
@@ -182,7 +171,7 @@ DeviceRows& rows_on(std::vector<DeviceRows>& devices, dlpack::Device device) {
 }
 
 void append_row(DeviceRows& to, const Entry& entry) {
-  const Shape& shape = entry.table.shape;
+  const Schema& schema = entry.table.schema;
   const Format param = *format_of(entry.param().dtype);
   const Format shadow = entry.averaged() ? *format_of(entry.in(0).dtype) : param;
   Row row{to.blocks,
@@ -190,11 +179,11 @@ void append_row(DeviceRows& to, const Entry& entry) {
           entry.param().numel * param.items,
           int64_t(entry.index),
           shadow.dtype * kDtypeCount + param.dtype,
-          shape.copied[entry.index]};
+          schema.actions[entry.index] == kCopy};
   row.param = entry.param().data;
-  int element_bytes = param.item_bytes + entry.averaged() * shape.shadows * 2 * shadow.item_bytes;
+  int element_bytes = param.item_bytes + entry.averaged() * schema.shadows * 2 * shadow.item_bytes;
   if (entry.stepped()) {
-    const char* owner = shape.owners.data() + 2 * sizeof(int64_t) * entry.index;
+    const char* owner = schema.owners.data() + 2 * sizeof(int64_t) * entry.index;
     memcpy(&row.group, owner, sizeof row.group);
     memcpy(&row.slot, owner + sizeof row.group, sizeof row.slot);
     row.grad = entry.grad().data;
@@ -205,7 +194,7 @@ void append_row(DeviceRows& to, const Entry& entry) {
     }
   }
   to.words.append(reinterpret_cast<const char*>(&row), sizeof row);
-  for (int k = 0; k < shape.shadows; ++k) {
+  for (int k = 0; k < schema.shadows; ++k) {
     const void* data = entry.averaged() ? entry.in(k).data : nullptr;
     to.words.append(reinterpret_cast<const char*>(&data), sizeof data);
   }
@@ -217,17 +206,30 @@ void append_row(DeviceRows& to, const Entry& entry) {
 
 }  // namespace
 
-Table::Table(Snapshot tensors, Shape meaning, const Table* previous)
-    : snapshot(std::move(tensors)), shape(std::move(meaning)) {
-  std::vector<Route> routes(shape.entries());
-  for (size_t i = 0; i < routes.size(); ++i) routes[i] = route_of({*this, i});
-  by_address = sort_by_address(*this, previous);
-  divert_overlaps(*this, routes);
-  for (size_t i = 0; i < routes.size(); ++i) {
-    const Entry entry{*this, i};
-    if (routes[i] == kLeftover) leftovers.push_back(i);
-    if (routes[i] == kKernel) append_row(rows_on(devices, entry.param().device), entry);
+Table::Table(Views tensors, Schema meaning, const Table* previous)
+    : views(std::move(tensors)), schema(std::move(meaning)) {
+  const size_t entries = schema.entries();
+  if (previous) routes = previous->routes;
+  for (size_t i = routes.size(); i < entries; ++i) routes.push_back(route_of({*this, i}));
+  for (size_t cell : views.relaid) routes[cell % entries] = route_of({*this, cell % entries});
+
+  std::vector<Route> taken = routes;
+  for (size_t i = 0; i < entries; ++i) {
+    if (taken[i] == kKernel && is_own_shadow({*this, i})) taken[i] = kNothingToDo;
   }
+  by_address = sort_by_address(*this, previous);
+  divert_overlaps(*this, taken);
+  for (size_t i = 0; i < entries; ++i) {
+    const Entry entry{*this, i};
+    if (taken[i] == kLeftover) leftovers.push_back(i);
+    if (taken[i] == kKernel) append_row(rows_on(devices, entry.param().device), entry);
+  }
+}
+
+bool Table::only_moved(const Table& previous) const {
+  const size_t first_gradient = (schema.columns() - schema.steps()) * schema.entries();
+  return (views.relaid.empty() || views.relaid.front() >= first_gradient) &&
+         leftovers == previous.leftovers && views.sharded == previous.views.sharded;
 }
 
 }  // namespace tadema

@@ -21,7 +21,7 @@ from tabulate import tabulate
 END = time.monotonic() + 570
 THREADS = [128, 256, 512]
 HEADER, CONSTANT = "csrc/cuda_thread.h", r"(?<=kBlockThreads = )\d+"
-GRID = "tadema_kernels/grid.py"
+GRID = "tadema_kernels/backends/grid.py"
 SMALL_JOB, SMALL_JOB_TILES = "ResNet-50, fp32", 6493
 
 
@@ -89,7 +89,7 @@ def advice(backend: str, results: list[Entry]) -> Iterator[str]:
     if backend == "cuda":
         yield f"Best block: kBlockThreads = {threads} in {HEADER}"
     else:
-        yield f"Best block: WARPS = {threads // 32} in tadema_kernels/triton_backend/__init__.py"
+        yield f"Best block: WARPS = {threads // 32} in tadema_kernels/backends/triton/__init__.py"
     yield f"Best on the large jobs: MAX_TILES = {tiles} in {GRID}"
     yield f"Best on ResNet-50: {few} a block, which is MIN_BLOCKS = {SMALL_JOB_TILES // few} there"
 

@@ -28,8 +28,8 @@ SIMULATED = {CUDA_LAUNCH: "not triton", TRITON_LAUNCH: "triton"}  # and the test
 LAUNCH_TESTS = ["tests/kernels/test_gpu.py", "tests/gpu/test_moves_and_streams.py"]
 SIMULATOR, SIMULATOR_BUILD = "tests/simulator/run.sh", "build/simulator"
 
-LAUNCHERS = "tadema_kernels/launchers.py"
-KERNEL, ELEMENT = (f"tadema_kernels/triton_backend/{name}.py" for name in ("kernel", "element"))
+LAUNCHERS = "tadema_kernels/backends/launchers.py"
+KERNEL, ELEMENT = (f"tadema_kernels/backends/triton/{name}.py" for name in ("kernel", "element"))
 
 
 class Fault(NamedTuple):
@@ -62,8 +62,9 @@ FAULTS = [
     Fault("constant random bits", CPU, "csrc/rate.h", "(seed)) ^ count", "(0))"),
     Fault("no non-finite rule", CPU, "csrc/average.h", "is_finite(moved) ? moved : p", "moved"),
     Fault("overlaps unnoticed", CPU, "csrc/table.cpp", "written && run.size() > 1", "false"),
-    Fault("overlap of one element", CPU, "csrc/table.cpp", "(last + 1) *", "last *"),
-    Fault("stale strides", CPU, "csrc/snapshot.cpp", "now.strides[d] != strides(view)[d]", "false"),
+    Fault("overlap of one element", CPU, "csrc/views.cpp", "(last + 1) *", "last *"),
+    Fault("stale strides", CPU, "csrc/views.cpp", "now.strides[d] != strides(view)[d]", "false"),
+    Fault("shrunk storage", CPU, "csrc/views.cpp", "end(view) <= uintptr_t(begin + size)", "true"),
     Fault("dropped tail", CUDA, "csrc/cuda_thread.h", "base < count;", "base < count - 1;"),
     Fault("false alignment", CUDA, "csrc/cuda_thread.h", "% sizeof(Quad) == 0", "% 4 == 0"),
     Fault("32-bit index", CUDA, "csrc/cuda_thread.h", "arrays + first", "arrays + int(first)"),
@@ -79,26 +80,26 @@ FAULTS = [
     ),
     Fault("constant random bits", TRITON, ELEMENT, "key + elements", "elements"),
     Fault("no non-finite rule", TRITON, KERNEL, '< float("inf"), moved, p', "< 0, moved, moved"),
-    *in_both_launches("wrong stream", LAUNCHERS, "rate, step, stream)", "rate, step, 0)"),
-    Fault("wrong device", CUDA_LAUNCH, LAUNCHERS, "rows.cuda_index,", "0,"),
+    *in_both_launches("wrong stream", LAUNCHERS, "launch(index, stream,", "launch(index, 0,"),
+    Fault("wrong device", CUDA_LAUNCH, LAUNCHERS, "launch(index,", "launch(0,"),
     *in_both_launches(
-        "device not made current", LAUNCHERS, "device(self.rows.cuda_index)", "device(-1)"
+        "device not made current", LAUNCHERS, "index != torch.cuda.current_device()", "False"
     ),
     *in_both_launches(
         "table freed in flight",  # it comes from another stream's pool, which does not wait
         LAUNCHERS,
-        "table = self._tables[stream] = upload(self._host_table(), self.device)",
+        "table = self._tables[stream] = upload(words, self.device)",
         """with torch.cuda.stream(torch.cuda.default_stream()):
-                    table = torch.empty_like(self._host_table(), device=self.device)
-                self._tables[stream] = table.copy_(self._host_table().pin_memory(), True)""",
+                table = torch.empty(len(words), dtype=torch.uint8, device=self.device)
+            self._tables[stream] = table.copy_(upload(words, _CPU).pin_memory(), True)""",
     ),
     *in_both_launches(
         "a graph's table freed",  # the graph borrows the table of its warm-up
         LAUNCHERS,
-        "if torch.cuda.is_current_stream_capturing():",
-        """if torch.cuda.is_current_stream_capturing() and self._tables:
-                table = next(iter(self._tables.values()))
-            elif torch.cuda.is_current_stream_capturing():""",
+        "elif capturing:",
+        """elif capturing and self._tables:
+            table = next(iter(self._tables.values()))
+        elif capturing:""",
     ),
     *in_both_launches(
         "upload not waited for",
@@ -109,8 +110,8 @@ FAULTS = [
     *in_both_launches(
         "another stream's upload",
         LAUNCHERS,
-        "elif stream in self._tables:\n                table = self._tables[stream]",
-        "elif self._tables:\n                table = next(iter(self._tables.values()))",
+        "elif stream in self._tables:\n            table = self._tables[stream]",
+        "elif self._tables:\n            table = next(iter(self._tables.values()))",
     ),
     # A grid of one block is left alone, since the launch itself would refuse an empty one.
     Fault(
@@ -123,9 +124,9 @@ FAULTS = [
     Fault(
         "grid one block short",
         TRITON_LAUNCH,
-        "tadema_kernels/triton_backend/__init__.py",
-        "-(-rows.blocks // tiles)",
-        "max(-(-rows.blocks // tiles) - 1, 1)",
+        "tadema_kernels/backends/triton/__init__.py",
+        "-(-tiles // tiles_per_block)",
+        "max(-(-tiles // tiles_per_block) - 1, 1)",
     ),
 ]
 

@@ -1,28 +1,25 @@
-"""The table builder and the CPU kernel (csrc/module.cpp)."""
+"""The guard, the table and the CPU kernel (csrc/module.cpp)."""
+
+from typing import Any
 
 INTERFACE: int
 BEST_ISA: int
 THREADED: int
 
-def read_table(
-    columns: tuple[tuple[object, ...], ...],
-    shadows: int,
-    copied: bytes,
-    owners: bytes,
-    previous: object,
-    alive_columns: int,
-) -> object:
-    """Looks at every tensor. Returns `previous` if that table still holds, or else a new one.
+def make_guard(exact: list[Any], keys_only: list[Any]) -> tuple[object, list[object]]:
+    """A guard of some dicts and lists, and the objects that must outlive it."""
 
-    The first four arguments are `Shape` in csrc/table.h. The caller has kept alive the objects
-    that `previous` saw in its first `alive_columns`.
+def make_table(
+    held: Any, loose: Any, shadows: int, actions: bytes, owners: bytes, sealed: bytes
+) -> tuple[Any, ...]:
+    """A reading of `Columns` (csrc/views.h) under a `Schema` (csrc/table.h). It has the table, the
+    tensors to keep alive, each device's `Rows`, the leftovers, and whether any cell is a DTensor.
     """
 
-def holds(table: object, columns: tuple[tuple[object, ...], ...], alive_columns: int) -> bool:
-    """Whether `read_table` would return `table`, given the rest of its shape."""
-
-def contents(table: object) -> tuple[list[tuple[int, bytes, int, int, int, int, int]], list[int]]:
-    """The fields of each device's `Rows`, and the indices of the entries that have no row."""
+def check(
+    guards: tuple[object, ...], table: object = ..., held: Any = ..., loose: Any = ...
+) -> Any:
+    """True if all is the same, a new reading if only addresses moved, and False otherwise."""
 
 def run(
     words: bytes, size: int, shadows: int, traffic: int, job: bytes, threads: int, isa: int

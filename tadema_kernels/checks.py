@@ -1,74 +1,85 @@
-"""Says what is wrong with a pair of tensors."""
+"""Says what is wrong with a tensor, or with tensors that go together."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.cuda import is_current_stream_capturing, is_initialized
 
-from .dtensor import local
+from .dtensor import local, sharding
 
-# Gives the words for a tensor from its pair's index and whether it is the one written.
+# Gives the words for a tensor from its entry's index and whether it is the one written.
 Label = Callable[[int, bool], str]
 
 _INTEGERS = {torch.bool, torch.int8, torch.int16, torch.int32, torch.int64}
 _INTEGERS |= {torch.uint8, torch.uint16, torch.uint32, torch.uint64}
 _COMPLEX = {torch.complex32, torch.complex64, torch.complex128}
-SHADOW_FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
-KERNEL_DTYPES = frozenset({*SHADOW_FLOATS, *_COMPLEX, *_INTEGERS})
+FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+KERNEL_DTYPES = frozenset({*FLOATS, *_COMPLEX, *_INTEGERS})
 
 
 def list_label(index: int, written: bool) -> str:
     return f"{'shadows' if written else 'params'}[{index}]"
 
 
-def check_tensor(tensor: Any, name: str) -> None:
-    """Raises unless `tensor` is an ordinary tensor with values in memory, or a DTensor of one."""
+def is_strided(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_quantized
+
+
+def is_opaque(tensor: Any) -> bool:
+    """Whether only the tensor's own operators can reach its values."""
+    tensor = local(tensor)
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or not is_strided(
+        tensor
+    )
+
+
+def check_tensor(tensor: Any, name: str, lenient: bool = False) -> None:
+    """Raises unless `tensor` has values in memory, or is a DTensor of one that has.
+
+    With `lenient`, it may also be opaque.
+    """
     tensor = local(tensor)
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} is not a tensor, but {type(tensor).__name__} {tensor!r:.60}")
     if torch.nn.parameter.is_lazy(tensor):
         raise ValueError(f"{name} is lazy and has no values yet; run one forward pass first")
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not lenient:
         raise TypeError(f"{name} is a {type(tensor).__name__}, whose memory tadema cannot reach")
     if tensor.is_meta:
         raise ValueError(
             f"{name} is on the meta device and has no values; load or initialise it first"
         )
-    if not is_strided(tensor):
+    if not is_opaque(tensor):
+        if tensor.numel() and not _has_memory(tensor):
+            raise ValueError(f"{name} has no memory behind it; its storage may have been freed")
+    elif not lenient:
         kind = "nested" if tensor.is_nested else "quantized" if tensor.is_quantized else "sparse"
         raise TypeError(
             f"{name} is a {kind} tensor ({tensor.layout}); tadema takes only dense ones"
         )
-    if tensor.numel() and not _has_memory(tensor):
-        raise ValueError(f"{name} has no memory behind it; its storage may have been freed")
-
-
-def is_strided(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_quantized
-
-
-def _span(tensor: Tensor) -> int:
-    """The elements from the first to the last, gaps included."""
-    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def _has_memory(tensor: Tensor) -> bool:
+    """Asks torch, which refuses a view past its storage. So it needs no extension."""
     try:
-        storage = tensor.untyped_storage()
-        needed = (int(tensor.storage_offset()) + _span(tensor)) * tensor.element_size()
-        return storage.data_ptr() != 0 and storage.nbytes() >= needed
-    except RuntimeError:  # functorch's wrappers, and other tensors without a storage
+        tensor.detach().as_strided(tensor.shape, tensor.stride())
+        return tensor.untyped_storage().data_ptr() != 0
+    except RuntimeError:  # also functorch's wrappers, and other tensors without a storage
         return False
 
 
-def _repeats_elements(tensor: Tensor) -> bool:
+def _check_not_expanded(tensor: Tensor, name: str) -> bool:
+    """Raises if elements share a place. Returns whether they also leave no gaps."""
     covered = 1
     for step, n in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if n > 1 and step < covered:
-            return tensor.numel() > 0
+        if n > 1 and step < covered and tensor.numel():
+            if name:
+                raise ValueError(f"{name} overlaps itself, as an expanded tensor does")
+            return False
         covered += (n - 1) * step
-    return False
+    return covered == tensor.numel()
 
 
 def _check_dtypes(shadow: Tensor, param: Tensor, names: list[str], copying: bool) -> None:
@@ -81,72 +92,70 @@ def _check_dtypes(shadow: Tensor, param: Tensor, names: list[str], copying: bool
         raise TypeError(f"{names[0]} has dtype {shadow.dtype}, but {names[1]} has {param.dtype}")
 
 
-def _check_overlaps(
-    shadows: Sequence[Tensor], params: Sequence[Tensor], indices: Iterable[int], label: Label
-) -> None:
-    # Views with gaps may interleave harmlessly. They go to the reference, one after the other.
-    extents = []
-    for i in indices:
-        shadow, param = shadows[i], params[i]
-        if _repeats_elements(shadow):
-            raise ValueError(f"{label(i, True)} overlaps itself, as an expanded tensor does")
+def check_overlaps(
+    pairs: Mapping[int, tuple[Tensor, Tensor]], label: Label, lenient: bool
+) -> set[int]:
+    """Raises if a shadow shares memory. Views with gaps may interleave, and are updated in turn.
+
+    With `lenient`, a pair may be a view into another. Returns those, which need no update.
+    """
+    extents, covered = [], set()
+    for i, (shadow, param) in pairs.items():
+        dense = _check_not_expanded(shadow, label(i, True)), _check_not_expanded(param, "")
         places = [(t.data_ptr(), t.squeeze().stride(), t.dtype) for t in (shadow, param)]
-        if shadow.numel() and places[0] != places[1]:
-            extents += [
-                (str(t.device), t.data_ptr(), t.data_ptr() + t.nbytes, i, written)
-                for t, written in ((shadow, True), (param, False))
-                if _span(t) == t.numel()
-            ]
-    furthest: dict[tuple[str, bool], tuple[int, int]] = {}
-    for device, begin, end, i, written in sorted(extents):
+        for tensor, written in ((shadow, True), (param, False)):
+            if dense[not written] and tensor.numel() and places[0] != places[1]:
+                begin, shift = tensor.data_ptr(), places[1][0] - places[0][0]
+                extents.append((str(tensor.device), begin, -tensor.nbytes, i, written, shift))
+    furthest: dict[tuple[str, bool], tuple[int, int, int]] = {}
+    for device, begin, minus_size, i, written, shift in sorted(extents):
         for other_written in (True, False) if written else (True,):
-            other_end, other = furthest.get((device, other_written), (0, 0))
-            if begin < other_end:
+            end, other, other_shift = furthest.get((device, other_written), (0, 0, 0))
+            is_inside = written and other_written and begin - minus_size <= end
+            if lenient and is_inside and shift == other_shift:
+                covered.add(i)
+            elif begin < end:
                 raise ValueError(
                     f"{label(i, written)} shares memory with {label(other, other_written)}; "
                     "each shadow needs memory of its own, so list tied tensors once"
                 )
-        furthest[device, written] = max(furthest.get((device, written), (0, 0)), (end, i))
+        if begin - minus_size > furthest.get((device, written), (0,))[0]:
+            furthest[device, written] = begin - minus_size, i, shift
+    return covered
 
 
-def check_shape(
-    one: torch.Size, other: torch.Size, one_name: str, other_name: str, remedy: str = ""
-) -> None:
+def check_shape(one: Any, other: Any, one_name: str, other_name: str, remedy: str = "") -> None:
     if one != other:
         raise ValueError(
             f"{one_name} has shape {tuple(one)}, but {other_name} has {tuple(other)}{remedy}"
         )
 
 
-def check_match(shadow: Tensor, param: Tensor, shadow_name: str, name: str, copying: bool) -> None:
-    check_tensor(param, name)
-    check_tensor(shadow, shadow_name)
-    check_shape(shadow.shape, param.shape, shadow_name, name)
-    _check_dtypes(shadow, param, [shadow_name, name], copying)
-
-
-def check_pairs(
-    shadows: Sequence[Tensor],
-    params: Sequence[Tensor],
-    indices: Sequence[int],
-    label: Label,
-    copying: bool,
+def check_pair(
+    shadow: Tensor, param: Tensor, shadow_name: str, name: str, copying: bool, lenient: bool
 ) -> None:
-    """Raises for the first bad pair. A copy may write twice to one place, and into float8."""
-    for i in indices:
-        check_match(shadows[i], params[i], label(i, True), label(i, False), copying)
-    if not copying:
-        _check_overlaps(shadows, params, indices, label)
+    check_tensor(param, name, lenient)
+    check_tensor(shadow, shadow_name, lenient)
+    check_shape(shadow.shape, getattr(param, "ds_shape", param.shape), shadow_name, name)
+    if not (is_opaque(shadow) or is_opaque(param)):
+        _check_dtypes(shadow, param, [shadow_name, name], copying or lenient)
+
+
+def check_sharded_alike(one: Any, other: Any, one_name: str, other_name: str) -> None:
+    if isinstance(one, Tensor) and isinstance(other, Tensor) and sharding(one) != sharding(other):
+        first, second = (sharding(tensor) or "a plain tensor" for tensor in (one, other))
+        raise ValueError(
+            f"{one_name} and {other_name} are not sharded alike: {first}, and {second}"
+        )
 
 
 def check_step(param: Tensor, grad: Tensor, states: Sequence[Tensor], name: str) -> None:
     """Raises unless an optimizer can step `param`."""
     check_tensor(param, name)
-    if param.dtype not in (*SHADOW_FLOATS, *_COMPLEX):
+    if param.dtype not in (*FLOATS, *_COMPLEX):
         raise TypeError(f"{name} has dtype {param.dtype}, which cannot be optimized")
     for tensor in (param, *states):
-        if _repeats_elements(local(tensor)):
-            raise ValueError(f"{name}, or its optimizer state, overlaps itself")
+        _check_not_expanded(local(tensor), f"{name}, or its optimizer state,")
     for i, tensor in enumerate((grad, *states)):
         part = f"the {'optimizer state' if i else 'gradient'} of {name}"
         check_tensor(tensor, part)
@@ -156,3 +165,19 @@ def check_step(param: Tensor, grad: Tensor, states: Sequence[Tensor], name: str)
                 f"but the parameter has {tuple(param.shape)} on {param.device}"
             )
         _check_dtypes(tensor, param, [part, name], copying=False)
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured. Never starts CUDA."""
+    return is_initialized() and is_current_stream_capturing()
+
+
+def check_capturable(tensor: Tensor, name: str) -> None:
+    """Call it during a capture. Work on any other device would run now, and never in a replay."""
+    device = torch.device("cuda", torch.cuda.current_device())
+    if tensor.numel() and local(tensor).device != device:
+        where = "the CPU" if tensor.is_cpu else tensor.device
+        raise RuntimeError(
+            f"{name} is on {where}, and a CUDA graph on {device} cannot replay work there; "
+            "move it, or make this call outside the graph"
+        )

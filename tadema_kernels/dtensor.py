@@ -1,16 +1,13 @@
-"""DTensors, whose local shards are what the kernels update. Imports nothing of theirs."""
+"""DTensors, whose local shards are what the kernels update."""
 
-from itertools import repeat
+from collections.abc import Iterable
+from itertools import chain, repeat
 from typing import Any
 
-from torch import Tensor
+import torch
 
 # `to_local()` would take microseconds. FSDP2 may replace this attribute, so it is read each time.
 _LOCAL = "_local_tensor"
-
-
-class ShardingMismatchError(ValueError):
-    """Two tensors that go together are not split over the ranks in the same way."""
 
 
 def is_dtensor(tensor: Any) -> bool:
@@ -22,17 +19,32 @@ def local(tensor: Any) -> Any:
     return getattr(tensor, _LOCAL, tensor)
 
 
-def locals_of(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(map(getattr, tensors, repeat(_LOCAL), tensors))
-
-
 def sharding(tensor: Any) -> tuple[Any, ...] | None:
-    return (tensor.device_mesh, tensor.placements, tensor.shape) if is_dtensor(tensor) else None
+    if not hasattr(tensor, _LOCAL):
+        return None
+    return tensor.device_mesh, tensor.placements, tensor.shape
 
 
-def check_sharded_alike(one: Any, other: Any, one_name: str, other_name: str) -> None:
-    if isinstance(one, Tensor) and isinstance(other, Tensor) and sharding(one) != sharding(other):
-        first, second = (sharding(tensor) or "a plain tensor" for tensor in (one, other))
-        raise ShardingMismatchError(
-            f"{one_name} and {other_name} are not sharded alike: {first}, and {second}"
-        )
+def specs(columns: Iterable[Iterable[Any]]) -> list[Any]:
+    """What decides each tensor's sharding; far quicker to gather and compare than that."""
+    return list(map(getattr, chain(*columns), repeat("_spec"), repeat(None)))
+
+
+@torch.no_grad()
+def whole(tensor: Any) -> Any:
+    """A DTensor gathered from all ranks, which must all ask; anything else as it is."""
+    if not is_dtensor(tensor):
+        return tensor
+    return tensor.to(tensor.device_mesh.device_type).full_tensor()
+
+
+def sharded_like(source: Any, target: Any) -> Any:
+    """The values of `source`, split as those of `target` are. Every rank must ask."""
+    if sharding(source) == sharding(target):
+        return source
+    if not is_dtensor(target):
+        return whole(source)
+    from torch.distributed.tensor import distribute_tensor
+
+    mesh = target.device_mesh
+    return distribute_tensor(whole(source).detach(), mesh, target.placements, src_data_rank=None)

@@ -9,19 +9,23 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from .capture import check_capturable, is_capturing
-from .checks import check_tensor
-from .plan import Plan
-from .rate import WORD, Rate, checked_tanh, scramble, tanh_weight
-from .scalars import checked_count, checked_number
+from .checks import check_capturable, check_tensor, is_capturing
+from .link import Link
+from .rate import WORD, Rate, TanhSettings, scramble
+from .scalars import checked_count, checked_number, math_for
+from .table import Table
 
 _seeds = random.Random()  # private, so that no generator of the user's is advanced
 
 
 @functools.lru_cache(maxsize=16)
-def _plan_for(first_address: int, length: int, backend: str | None) -> Plan:
-    """The key only guesses which plan will fit; a plan checks that itself."""
-    return Plan(backend)
+def _idle_links(first_address: int, length: int, backend: str | None) -> list[Link[Table]]:
+    """The key only guesses which link will fit. A thread takes one out while it uses it."""
+    return []
+
+
+def _table(backend: str | None, shadows: tuple[Tensor, ...], params: tuple[Tensor, ...]) -> Table:
+    return Table([shadows], params, backend=backend, loose=True)
 
 
 def _iterable(name: str, tensors: Iterable[Tensor]) -> Iterable[Tensor]:
@@ -79,11 +83,15 @@ def _update(
             rate.device_step = _count_replays()
     try:
         first_address = shadows[0].data_ptr() if type(shadows[0]) in (Tensor, Parameter) else 0
-    except (IndexError, RuntimeError):  # no tensors, or one that the plan will refuse
+    except (IndexError, RuntimeError):  # no tensors, or one that the table will refuse
         first_address = 0
-    plan = _plan_for(first_address, len(shadows), backend)
-    if not plan.repeat(shadows, params, None, rate):
-        plan.prepare(shadows, params)(rate)
+    idle, pairs = _idle_links(first_address, len(shadows), backend), (shadows, params)
+    try:
+        link = idle.pop()
+    except IndexError:
+        link = Link(functools.partial(_table, backend))
+    link.current(pairs).launch(rate, pairs)
+    idle.append(link)
 
 
 def ema_update_(
@@ -104,9 +112,9 @@ def ema_update_(
             _ema_op(list(shadows), list(params), _traced(decay), seed, backend)
         return
     if type(decay) is not float and isinstance(decay := _number_if_on_host("decay", decay), Tensor):
-        rate = Rate(seed=_seed_bits(seed), decay=decay)
+        rate = Rate((), 0, _seed_bits(seed), decay)
     else:
-        rate = Rate(1 - checked_number("decay", decay, 0, 1), _seed_bits(seed))
+        rate = Rate((1 - checked_number("decay", decay, 0, 1),), 0, _seed_bits(seed))
     _update(shadows, params, rate, seed is not None, backend)
 
 
@@ -130,21 +138,21 @@ def tadema_update_(
             settings = (decay, tau, warmup, seed, backend)
             _tadema_op(list(shadows), list(params), _traced(step), *settings)
         return
-    tanh = checked_tanh(decay, tau, warmup)
+    tanh = TanhSettings(*TanhSettings(decay, tau, warmup)._checked())
     count = _number_if_on_host("step", step)
     if isinstance(count, Tensor):
-        rate = Rate(seed=_seed_bits(seed), device_step=count, tanh=tanh)
+        rate = Rate((), 0, _seed_bits(seed), device_step=count, tanh=tanh)
     else:
         if isinstance(count, float) and count.is_integer():  # as torch's optimizers keep steps
             count = int(count)
         count = checked_count("step", count, 1)
-        rate = Rate(tanh_weight(count, *tanh), _seed_bits(seed), count)
+        rate = Rate((tanh._weight(count, math_for(count)),), count, _seed_bits(seed))
     _update(shadows, params, rate, seed is not None, backend)
 
 
 # The same two as operators, for torch.compile alone: the dispatcher costs more than our checks.
 
-# The compiler's own CUDA graphs claim all memory allocated while they warm up, and a plan would
+# The compiler's own CUDA graphs claim all memory allocated while they warm up, and a link would
 # keep its table there. The tag has them run the operator between graphs.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 

@@ -1,41 +1,38 @@
 """How far one update moves the average, and which bits round it. Mirrors csrc/rate.h."""
 
-import math
 import struct
-from array import array
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from .scalars import Scalar, checked_number, where
+from .scalars import Math, Scalar, checked_number, math_for, where
 
 WORD = 0xFFFFFFFF
 MAX_SHADOWS = 16
-_LAYOUT = struct.Struct("=qqQqQqddd")
-_HOST_LAYOUT = struct.Struct("=qq56xd")
+_LAYOUTS = [struct.Struct(f"=qq56x{count}d") for count in range(MAX_SHADOWS + 1)]
+_DEVICE_FIELDS = struct.Struct("=QqQqddd")  # what the 56 bytes hold
 _SCALAR_TYPES = {torch.float64: 0, torch.float32: 1, torch.int64: 2, torch.int32: 3}
-# The default schedule is worth sparing the Python calls of `scalars`.
-_ON_HOST: Any = (max, math.exp)
-_ON_TENSORS: Any = (torch.clamp_min, torch.exp)
 
 
-def checked_tanh(decay: Any, tau: Any, warmup: Any) -> tuple[float, float, float]:
-    return (
-        checked_number("decay", decay, 0, 1),
-        checked_number("tau", tau, 0, above=True),
-        checked_number("warmup", warmup, 0),
-    )
+@dataclass(frozen=True)
+class TanhSettings:
+    decay: float = 0.999
+    tau: float = 100
+    warmup: float = 9
 
+    def _checked(self) -> tuple[float, ...]:
+        return (
+            checked_number("decay", self.decay, 0, 1),
+            checked_number("tau", self.tau, 0, above=True),
+            checked_number("warmup", self.warmup, 0),
+        )
 
-def tanh_weight(t: Scalar, decay: float, tau: float, warmup: float) -> Scalar:
-    """1 - a * tanh(t / tau), as a sum of positive terms so that nothing cancels."""
-    on_host = type(t) is int or not isinstance(t, Tensor)
-    at_least, exp = _ON_HOST if on_host else _ON_TENSORS
-    floor = at_least(warmup / (1 + warmup + t), 1 - decay)
-    e = exp(-2 * t / tau)
-    return floor + (1 - floor) * (2 * e / (1 + e))
+    def _weight(self, t: Scalar, on: Math) -> Scalar:
+        """1 - a * tanh(t / tau), as a sum of positive terms so that nothing cancels."""
+        floor = on.at_least(self.warmup / (1 + self.warmup + t), 1 - self.decay)
+        e = on.exp(-2 * t / self.tau)
+        return floor + (1 - floor) * (2 * e / (1 + e))
 
 
 def scramble(x: Scalar) -> Scalar:
@@ -47,8 +44,8 @@ def scramble(x: Scalar) -> Scalar:
 
 def readable(scalar: Tensor | None, device: torch.device) -> Tensor | None:
     """The same values, where and as a kernel on `device` can read them."""
-    if scalar is None:
-        return None
+    if scalar is None or (scalar.device == device and scalar.dtype in _SCALAR_TYPES):
+        return scalar
     dtype = scalar.dtype if scalar.dtype in _SCALAR_TYPES else torch.float64
     # A copy to the host must have arrived before the CPU kernel reads it.
     return scalar.to(device, dtype, non_blocking=device.type == "cuda")
@@ -59,62 +56,59 @@ def address(scalar: Tensor | None) -> tuple[int, int]:
     return (0, 0) if scalar is None else (scalar.data_ptr(), _SCALAR_TYPES[scalar.dtype])
 
 
-@dataclass(slots=True)
 class Rate:
-    """The weight 1 - decay comes from `tanh` if given, else from `decay`, else from `weight`.
+    """A weight, 1 - decay, for each column of shadows, and the step and seed that key the rounding.
 
-    Where a tensor has several shadows, `weight` is a tuple, or `decay` a vector, with one each.
+    Where only the device knows them, the vector `decay` takes the place of the weights, and
+    `device_step` that of the step. With `tanh`, the kernel works the weight out from that step.
     """
 
-    weight: Any = 0.0
-    seed: int = 0
-    step: int = 0
-    decay: Tensor | None = None
-    device_step: Tensor | None = None  # takes the place of `step`
-    tanh: tuple[float, float, float] | None = None  # evaluated at `device_step`
+    __slots__ = ("decay", "device_step", "packed", "seed", "step", "tanh", "weights", "writes")
 
-    @property
-    def skips(self) -> bool:
-        """Whether the host knows that nothing will be written."""
-        return self.weight == 0 and self.decay is None and self.tanh is None
-
-    @property
-    def weights(self) -> tuple[float, ...]:
-        return self.weight if isinstance(self.weight, tuple) else (self.weight,)
+    def __init__(
+        self,
+        weights: tuple[float, ...],
+        step: int = 0,
+        seed: int = 0,
+        decay: Tensor | None = None,
+        device_step: Tensor | None = None,
+        tanh: TanhSettings | None = None,
+    ) -> None:
+        self.weights, self.step, self.seed = weights, step, seed
+        self.decay, self.device_step, self.tanh = decay, device_step, tanh
+        # False if the host knows that nothing will be written.
+        self.writes = any(weights) or decay is not None or tanh is not None
+        self.packed = _LAYOUTS[len(weights)].pack(seed & WORD, step & WORD, *weights)
 
     def on(self, device: torch.device) -> "Rate":
-        """The same rate, with its tensors where a kernel on `device` can read them."""
-        if self.decay is None and self.device_step is None:
-            return self
+        """The same rate, packed with the addresses at which a kernel on `device` can read it."""
         decay, step = readable(self.decay, device), readable(self.device_step, device)
-        return replace(self, decay=decay, device_step=step)
+        rate, tanh = Rate(self.weights, self.step, self.seed, decay, step, self.tanh), self.tanh
+        settings = (0, 0, 0) if tanh is None else (tanh.decay, tanh.tau, tanh.warmup)
+        fields = _DEVICE_FIELDS.pack(*address(decay), *address(step), *settings)
+        rate.packed = rate.packed[:16] + fields + rate.packed[16 + len(fields) :]
+        return rate
 
-    def for_shadow(self, k: int) -> "Rate":
-        decay = None if self.decay is None else self.decay.reshape(-1)[k]
-        return replace(self, weight=self.weight and self.weights[k], decay=decay)
+    def select(self, columns: slice, salt: int = 0) -> "Rate":
+        """The rate of some columns of shadows. Another `salt` gives other rounding bits."""
+        decay = None if self.decay is None else self.decay.reshape(-1)[columns]
+        seed = self.seed ^ scramble(salt)
+        return Rate(self.weights[columns], self.step, seed, decay, self.device_step, self.tanh)
 
-    def pack(self) -> bytes:
-        seed, step = self.seed & WORD, self.step & WORD
-        if type(self.weight) is float and self.decay is None and self.device_step is None:
-            return _HOST_LAYOUT.pack(seed, step, self.weight)
-        scalars = (*address(self.decay), *address(self.device_step), *(self.tanh or (0, 0, 0)))
-        return _LAYOUT.pack(seed, step, *scalars) + array("d", self.weights).tobytes()
-
-    def resolve(self) -> tuple[Scalar, Scalar]:
-        """The weight, which is 0 for a bad device value, and the key of the rounding noise."""
-        weight: Scalar = self.weight
+    def resolve(self, device: torch.device) -> tuple[Scalar, Scalar]:
+        """For one column: the weight, which is 0 for a bad device value, and the rounding key."""
+        weight: Scalar = self.weights[0] if self.weights else 0.0
         step: Scalar = self.step
-        if self.decay is not None:
-            decay = self.decay.double()
+        if (decay := readable(self.decay, device)) is not None:
+            decay = decay.double().reshape(())
             weight = where((decay >= 0) & (decay <= 1), 1 - decay, 0)
-        if self.device_step is not None:
-            t = self.device_step.double()
+        if (t := readable(self.device_step, device)) is not None:
+            t = t.double()
             if self.tanh is not None:
-                weight = where(t >= 1, tanh_weight(t, *self.tanh), 0)
+                weight = where(t >= 1, self.tanh._weight(t, math_for(t)), 0)
             weight = where((t >= 0) & (t < 2.0**63), weight + torch.zeros_like(t), 0)
             step = t.long()
         return weight, scramble(scramble(self.seed & WORD) ^ step & WORD)
 
 
-COPY = Rate(weight=1.0)
-SKIP = Rate()
+COPY = Rate((1.0,))

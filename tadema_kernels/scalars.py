@@ -1,34 +1,37 @@
-"""Arithmetic that takes numbers or 0-d tensors, so that a formula is written once for both."""
+"""Single numbers: their checks, and arithmetic that serves numbers and tensors alike."""
 
 import math
 import numbers
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
-Scalar = Any  # a number, or a 0-d tensor holding one
-
-
-def at_least(x: Scalar, floor: float) -> Scalar:
-    return x.clamp(min=floor) if isinstance(x, torch.Tensor) else max(x, floor)
-
-
-def exp(x: Scalar) -> Scalar:
-    return x.exp() if isinstance(x, torch.Tensor) else math.exp(x)
-
-
-def expm1(x: Scalar) -> Scalar:
-    return x.expm1() if isinstance(x, torch.Tensor) else math.expm1(x)
-
-
-def log1p(x: Scalar) -> Scalar:
-    return x.log1p() if isinstance(x, torch.Tensor) else math.log1p(x)
+Scalar = Any  # a number, or a tensor of them
 
 
 def where(condition: Scalar, chosen: Scalar, other: Scalar) -> Scalar:
     if isinstance(condition, torch.Tensor):
         return torch.where(condition, chosen, other)
     return chosen if condition else other
+
+
+class Math(NamedTuple):
+    """A formula takes its functions from one of these, and so is written once."""
+
+    at_least: Callable[[Scalar, float], Scalar]
+    exp: Callable[[Scalar], Scalar]
+    expm1: Callable[[Scalar], Scalar]
+    log1p: Callable[[Scalar], Scalar]
+    where: Callable[[Scalar, Scalar, Scalar], Scalar] = where
+
+
+_ON_NUMBERS = Math(max, math.exp, math.expm1, math.log1p)
+_ON_TENSORS = Math(torch.clamp_min, torch.exp, torch.expm1, torch.log1p)
+
+
+def math_for(x: Scalar) -> Math:
+    return _ON_TENSORS if isinstance(x, torch.Tensor) else _ON_NUMBERS
 
 
 def checked_number(

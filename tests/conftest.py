@@ -13,7 +13,8 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
 import tadema_kernels as tk  # noqa: E402
-from tadema_kernels import backends, grid, launchers  # noqa: E402
+from tadema._core.clock import Clock  # noqa: E402
+from tadema_kernels.backends import choice, grid, launchers  # noqa: E402
 
 # A folder of binaries built with the sanitizers; see native/test_sanitizers.py.
 SANITIZED = os.environ.get("TADEMA_TEST_SANITIZED")
@@ -65,10 +66,12 @@ else:
     KERNELS += [on_gpu("cuda"), on_gpu("triton") if HAS_GPU else "triton"]
 
 
-def run_cuda_grid_on_host(launcher, rate, step):
+def run_cuda_grid_on_host(launcher, rate, step, capturing):
     rows = launcher.rows
     library = ctypes.CDLL(f"{SANITIZED}/cuda_on_host.so")
-    job = launchers.pack_job(rate, step)
+    rate = rate.on(rows.device)
+    packed, _kept = step.pack(b"", rows.device) if step else (launchers.NO_STEP, None)
+    job = packed + rate.packed
     tiles = grid.tiles_per_block(rows.blocks)
     sizes = map(ctypes.c_int64, (rows.size, rows.shadows, rows.blocks, tiles))
     library.run_grid(rows.words, *sizes, job, ctypes.c_int64(len(job)))
@@ -81,8 +84,8 @@ def make_engine(name, monkeypatch):
     backend, _, variant = name.partition("-")
     if backend == "cpu" and variant:
         isa = ["portable", "avx2"].index(variant)
-        monkeypatch.setattr(backends.table_builder("cpu"), "BEST_ISA", isa)
-    return Engine(backend, "cuda" if variant == "gpu" else backends.home_device(backend).type)
+        monkeypatch.setattr(choice.table_builder("cpu"), "BEST_ISA", isa)
+    return Engine(backend, "cuda" if variant == "gpu" else choice.home_device(backend).type)
 
 
 @pytest.fixture(params=KERNELS)
@@ -108,7 +111,10 @@ def device(request):
 def counting(request, monkeypatch):
     """Also gives averages on the CPU the path that those on a GPU take under a scaler."""
     if request.param == "device":
-        monkeypatch.setattr("tadema.timeline._keeps_host_free", lambda shadow: True)
+        can_count_on = Clock.can_count_on
+        monkeypatch.setattr(
+            Clock, "can_count_on", lambda c, _: can_count_on(c, torch.device("cuda"))
+        )
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,7 @@ import gc
 import pytest
 import torch
 
-from tadema_kernels import backends
+from tadema_kernels import choice
 
 ON_BOTH_BACK_ENDS = [
     pytest.mark.gpu,
@@ -15,12 +15,12 @@ ON_BOTH_BACK_ENDS = [
 
 def make_default(backend, monkeypatch):
     """For calls that cannot name a back end: drop-ins, and lists that are partly on the CPU."""
-    choose = backends.choose
+    choose = choice.choose
 
     def prefer(name, device):
         return choose(name or (backend if device.type == "cuda" else None), device)
 
-    monkeypatch.setattr(backends, "choose", prefer)
+    monkeypatch.setattr(choice, "choose", prefer)
 
 
 def needing_two_cards(*values):

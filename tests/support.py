@@ -58,6 +58,11 @@ def no_sync():
         torch.cuda.set_sync_debug_mode("default")
 
 
+def has_leftovers(updater):
+    """Whether the last update of an EMA, a group or an optimizer left any tensor to Python."""
+    return any(table.leftovers for table in updater._engine.link.built.parts)
+
+
 def clones(tensors):
     if isinstance(tensors, dict) or hasattr(tensors, "items"):
         return {name: tensor.detach().clone() for name, tensor in tensors.items()}

@@ -1,7 +1,7 @@
 """Moving averages of a PyTorch model's weights, updated in one fused launch."""
 
-from . import optim, schedules
+from . import migrations, optim, schedules
 from .ema import EMA
 from .group import EMAGroup
 
-__all__ = ["EMA", "EMAGroup", "optim", "schedules"]
+__all__ = ["EMA", "EMAGroup", "migrations", "optim", "schedules"]

@@ -1,34 +1,32 @@
 """The EMA class."""
 
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from itertools import count
 from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tadema_kernels import backends
-from tadema_kernels.capture import is_capturing
-from tadema_kernels.rate import COPY, SKIP, Rate
+from tadema_kernels import COPY, choice
 
-from . import checkpoint, export
-from .backup import Backup
-from .copying import Copier
-from .driven import Driven
-from .interrupts import Action, Swap, to_the_end
-from .inventory import Inventory, Model
-from .receiver import Receiver
-from .schedules import Schedule, as_schedule
-from .selection import Include, Selection
-from .shadows import Binding, Device, Shadows, checked_device, refuse_under_graph
-from .sharded import ShardedShadows
-from .timeline import Tick, Timeline, Timing
-
-
-def _nothing() -> None:
-    pass
+from ._core.average import Average, Pairs, refuse_under_graph
+from ._core.clock import Clock, Timing
+from ._core.engine import Averager, Engine, refuse_inside_applied
+from ._core.memory import Device, checked_device
+from ._core.sharded import Piece, ShardedAverage
+from ._model.pairing import pair_by_name
+from ._model.selection import Include, Selection
+from ._model.tensors import Model, ModelLink
+from ._weights import checkpoint, export
+from ._weights.applied import Backup
+from ._weights.copier import Copier
+from ._weights.interrupts import Action, Swap, uninterrupted
+from ._weights.receiver import Receiver
+from .schedules import Schedule, as_schedule, is_built_in
 
 
 def _schedule_for(decay: float | Schedule, has_target: bool) -> Schedule:
@@ -40,7 +38,7 @@ def _schedule_for(decay: float | Schedule, has_target: bool) -> Schedule:
     return as_schedule(decay)
 
 
-class EMA(Driven):
+class EMA(Averager):
     """A moving average of a model's weights, starting from their present values.
 
     Args:
@@ -77,242 +75,261 @@ class EMA(Driven):
         shard: Any = False,
     ) -> None:
         schedule = _schedule_for(0.999 if decay is None else decay, target is not None)
-        self._timeline = Timeline(Timing(schedule, start_after, every, sync_every))
-        self._backend, self._trainable_only = backend, trainable_only
-        self._own = self._source = Inventory(model)  # `_source` was the last to be averaged
-        selection = Selection(buffers, include, trainable_only)
-        self._into_model = Copier(backend, "the model")
-        self._applied = 0
-        self._target = None
-        self._shadows: Shadows | ShardedShadows
-        if shard is False or shard is None:
-            shadows = self._shadows = Shadows(self._own, selection, dtype, backend, device)
-            if target is not None:
-                self._target = Receiver(target, "the target", backend, spare_live=True)
-                self._target.start(shadows, self._own)
-        elif target is not None or sync_every is not None:
+        if shard not in (False, None) and (target is not None or sync_every is not None):
             raise ValueError("target and sync_every need the whole average, which shard splits up")
-        else:
-            self._shadows = ShardedShadows(self._own, selection, dtype, backend, device, shard)
-        if self._shadows.first.is_cuda:
-            self._timeline.reserve(self._shadows.first.device)
+        timing = Timing(schedule, start_after, every, sync_every)
+        options = dtype, buffers, include, trainable_only, target, backend, device, shard
+        self._assemble(model, timing, *options)
+        plan = self._engine.link.current()
+        plan.parts[0].launch(COPY)
+        if target is not None:
+            self._average.target.house(self._average, plan.pairs[0])
 
-    @property
-    def step(self) -> int:
-        """The number of updates so far."""
-        return self._timeline.step
+    def _assemble(
+        self,
+        model: Any,
+        timing: Timing,
+        dtype: torch.dtype | None,
+        buffers: str,
+        include: Include,
+        trainable_only: bool,
+        target: nn.Module | None,
+        backend: str | None,
+        device: Device,
+        shard: Any,
+    ) -> None:
+        """It does not look at the model, which may be half unpickled."""
+        self._model = model if isinstance(model, ModelLink) else ModelLink(model)
+        self._clock = Clock(timing, lazy=target is None)
+        parts = self._clock, Selection(buffers, include, trainable_only), dtype, backend, device
+        average = Average(*parts) if shard in (False, None) else ShardedAverage(shard, *parts)
+        if target is not None:
+            average.target = Receiver(average, ModelLink(target), "the target", self._model, True)
+        self._average, self._engine = average, Engine([average], self._model, backend)
 
-    @property
-    def schedule(self) -> Schedule:
-        """The decay schedule. It may be assigned, as a schedule or a Tanh ceiling."""
-        return self._timeline.timing.schedule
+    def __getstate__(self) -> dict[str, Any]:
+        average: Any = self._average
+        selection = average.selection if average.is_whole else average.filters
+        options = {"dtype": average.dtype, "backend": average.backend, "device": average.device}
+        options |= {**vars(selection), "target": average.target and average.target.model.model}
+        options["shard"] = not average.is_whole and (average.group or True)
+        state: dict[str, Any] = {"model": self._model.model, "options": options}
+        state["checkpoint"] = checkpoint.encode(self.step, self._clock.timing, average.lend())
+        state["callable"] = None if is_built_in(self.schedule) else self.schedule
+        if not average.is_whole:  # the checkpoint then has this rank's pieces alone
+            state["part"] = average.rank, average.shapes, list(map(tuple, average.pieces))
+        return state
 
-    @schedule.setter
-    def schedule(self, decay: float | Schedule) -> None:
-        schedule = _schedule_for(decay, self._target is not None)
-        timing = replace(self._timeline.timing, schedule=schedule)
-        self._check_timing(timing, "assigning another schedule")
-        self._timeline.timing = timing
-
-    def _check_timing(self, timing: Timing, change: str) -> None:
-        if self._shadows.captured is not None and timing != self._timeline.timing:
-            refuse_under_graph(change)
-
-    def release(self) -> None:
-        """Frees it from its optimizer, and from CUDA graphs, which must not replay again."""
-        super().release()
-        if self._shadows.captured is not None:
-            self._timeline.step = self.step  # a write that tells a recorder of unseen replays
-            self._shadows.captured = None
-
-    @property
-    def shadows(self) -> Mapping[str, Tensor]:
-        """The averaged tensors themselves, by name, in their own precision."""
-        self._catch_up()
-        if self._trainable_only:  # takes up what has been unfrozen since the last update
-            self._bind()
-        return MappingProxyType(self._shadows.gathered(self._own.current()).by_name)
-
-    @property
-    def backend(self) -> str:
-        """The name of the back end that updates the first shadow."""
-        return backends.choose(self._backend, self._shadows.first.device)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        step, timing, shadows = checkpoint.decode(state["checkpoint"], state["callable"])
+        self._assemble(state["model"], timing, **state["options"])
+        average: Any = self._average
+        average.shadows, self._clock.count = dict(shadows), step
+        if "part" in state:
+            average.rank, average.shapes, pieces = state["part"]
+            average.pieces = list(map(Piece._make, pieces))
 
     def __repr__(self) -> str:
         return f"EMA({self.schedule!r}, step={self.step})"
 
-    def _bind(self) -> Binding:
-        self._own = self._own.current()
-        return self._shadows.bind(self._own)
+    @property
+    def step(self) -> int:
+        """The number of updates so far."""
+        return self._clock.read()
 
-    def _read(self) -> tuple[Shadows, Binding]:
-        """The whole average, paired with the EMA's own model."""
+    @property
+    def schedule(self) -> Schedule:
+        """The decay schedule. It may be assigned, as a schedule or a Tanh ceiling."""
+        return self._clock.timing.schedule
+
+    @schedule.setter
+    def schedule(self, decay: float | Schedule) -> None:
+        schedule = _schedule_for(decay, self._average.target is not None)
+        timing = replace(self._clock.timing, schedule=schedule)
+        self._check_timing(timing, "assigning another schedule")
+        self._clock.set_timing(timing)
+
+    def _check_timing(self, timing: Timing, change: str) -> None:
+        if self._clock.captured is not None and timing != self._clock.timing:
+            refuse_under_graph(change)
+
+    @property
+    def shadows(self) -> Mapping[str, Tensor]:
+        """The averaged tensors themselves, by name, in their own precision."""
+        average = self._average
         self._catch_up()
-        self._own = self._own.current()
-        shadows = self._shadows.gathered(self._own)
-        return shadows, shadows.bind(self._own)
+        if not average.is_whole or average.selection.trainable_only:  # some may have thawed
+            average = self._read()[0]
+        return MappingProxyType(average.lend())
+
+    @property
+    def backend(self) -> str:
+        """The name of the back end that updates the first shadow."""
+        return choice.choose(self._average.backend, self._average.first.device)
 
     def _catch_up(self) -> None:
         """Before the start the average is the live model, which is copied only when needed."""
-        start = self._timeline.timing.start_after
-        if start and not self._applied and not self._target and self.step < start:
-            self._shadows.bind(self._source.current()).run(COPY)
+        average, start = self._average, self._clock.timing.start_after
+        if start and self._clock.lazy and not average.applied and self.step < start:
+            link = self._engine.link_of(average.source or self._model)[1]
+            link.current().parts[0].launch(COPY)
 
-    def _prepare_feed(self, binding: Binding | None) -> Callable[[], None]:
-        """Checks the target, if any, and returns the function that writes the average into it."""
-        if self._target is None or binding is None:
-            return _nothing
-        return self._target.prepare(self._shadows.gathered(binding.inventory), binding)
+    def _fit(self) -> Pairs:
+        if self._average.lent:
+            self._average.take_back()
+        return self._engine.link.current().pairs[0]
 
-    def _refuse_inside_applied(self, action: str) -> None:
-        if self._applied:
-            raise RuntimeError(
-                f"{action} inside applied() is refused: the model holds the average there, and "
-                "gets its live weights back when the block ends"
-            )
+    def _read(self) -> tuple[Average, Pairs]:
+        """The whole average, paired with the EMA's own model."""
+        self._catch_up()
+        pairs = self._fit()
+        if self._average.is_whole:
+            return self._average, pairs
+        average = self._average.whole(self._model.current())
+        return average, average.fit(self._model.current())
 
-    def _update(self, skip: Tensor | None, model: Model | None = None) -> None:
-        tick, rate = self._begin(skip)
-        if not rate.weight and rate.skips and tick.sync.skips:
-            return self._finish(tick, self._own if model is None else self._look_at(model))
-        source = self._look_at(model)
-        if self._target is None and tick.sync is SKIP and self._shadows.repeat(source, rate):
-            self._timeline.step, self._source = tick.step, source
-            return
-        binding = self._shadows.bind(source)
-        feed = self._prepare_feed(binding)
-        binding.run(rate)
-        self._finish(tick, source, binding, feed)
+    @cached_property
+    def _receivers(self) -> weakref.WeakKeyDictionary[Any, Receiver]:
+        return weakref.WeakKeyDictionary()
 
-    # An update is these three, with the launch before the last. JointUpdate calls them too.
+    def _receiver(self, average: Average, model: Model | None = None) -> Receiver:
+        """Checked, and ready to write `average` into a model, by default the EMA's own."""
+        # A gathered average and an iterable are temporary, and another module is not kept alive.
+        lasts = average is self._average and (model is None or isinstance(model, nn.Module))
+        key = self._model if model is None else model
+        receiver = self._receivers.get(key) if lasts else None
+        if receiver is None and model is None:
+            receiver = Receiver(average, self._model, "the model")
+        elif receiver is None:
+            link = ModelLink(weakref.proxy(model) if lasts else model)  # type: ignore[arg-type]
+            receiver = Receiver(average, link, "the destination", self._model)
+        receiver.current()
+        if lasts:
+            self._receivers[key] = receiver
+        return receiver
 
-    def _look_at(self, model: Model | None) -> Inventory:
-        if model is None or model is self._own.model:
-            self._own = self._own.current()
-            return self._own
-        return self._source.for_model(model)
-
-    def _begin(self, skip: Tensor | None) -> tuple[Tick, Rate]:
-        """The coming update, and the rate to launch it with. Changes nothing."""
-        if self._applied:
-            self._refuse_inside_applied("an update")
-        if capturing := is_capturing():
-            self._shadows.check_capturable()
-        tick = self._timeline.next(self._shadows.first, skip, capturing)
-        # Before the start, `_catch_up` makes the copy if anyone asks for it.
-        if tick.rate is COPY and tick.step < self._timeline.timing.start_after and not self._target:
-            return tick, SKIP
-        return tick, tick.rate
-
-    def _finish(
-        self,
-        tick: Tick,
-        source: Inventory,
-        binding: Binding | None = None,
-        feed: Callable[[], None] = _nothing,
-    ) -> None:
-        feed()
-        if is_capturing():
-            self._shadows.captured = source.model
-        if binding is not None:
-            if binding.shadows[0].is_cuda:  # it may only just have followed the model there
-                self._timeline.reserve(binding.shadows[0].device)
-            if not tick.sync.skips:
-                return to_the_end(partial(self._sync, tick, source, binding))
-        self._timeline.step, self._source = tick.step, source
-
-    def _write_into_model(self, binding: Binding, rate: Rate = COPY) -> None:
-        self._into_model(binding.live, binding.shadows, binding.names, rate)
-        binding.inventory.forget_derived()
-
-    def _sync(self, tick: Tick, source: Inventory, binding: Binding) -> None:
-        self._write_into_model(binding, tick.sync)
-        self._timeline.step, self._source = tick.step, source
+    @cached_property
+    def _copiers(self) -> dict[str, Copier]:
+        routes = {"the backup": "the model", "the model": "the backup"}
+        routes |= {"the export": "the average", "the average": "the checkpoint"}
+        return {
+            into: Copier(self._average.backend, into, out_of) for into, out_of in routes.items()
+        }
 
     def applied(self, backup_device: Device = None) -> Swap:
         """The model holds the average inside the block, and its live values again after it."""
         return Swap(partial(self._prepare_swap, backup_device))
 
     def _prepare_swap(self, backup_device: Device) -> tuple[Action, Action]:
-        _, binding = self._read()
-        backup = Backup(binding, backup_device, self._backend)
-        depth = self._applied
+        device, own = checked_device(backup_device, "the live weights"), self._average
+        average, pairs = self._read()
+        receiver, depth = self._receiver(average), own.applied
+        copiers = self._copiers["the backup"], self._copiers["the model"]
+        backup = Backup(self._model, pairs.model, pairs.places, device, copiers)
 
         def enter() -> None:
-            self._applied = depth + 1
-            self._write_into_model(binding)
+            own.applied = depth + 1
+            receiver.write()
 
         def leave() -> None:
-            self._applied = depth
+            own.applied = depth
             backup.restore()
 
         return enter, leave
 
     def copy_to(self, model: Model | None = None) -> None:
         """Overwrites the tracked tensors of `model`, by default the EMA's own, with the average."""
-        if model is None or model is self._own.model:
-            self._refuse_inside_applied("copy_to() on the EMA's own model")
-            return to_the_end(partial(self._write_into_model, self._read()[1]))
-        receiver = Receiver(model, "the destination", self._backend, spare_live=False)
-        to_the_end(receiver.prepare(*self._read()))
+        if model is None or model is self._model.model:
+            refuse_inside_applied(self._average, "copy_to() on the EMA's own model")
+            model = None
+        average = self._read()[0]
+        uninterrupted(self._receiver(average, model).write)
 
     def averaged_state_dict(self, full: bool = False, device: Device = None) -> dict[str, Any]:
         """A copy of the plain model's state dict, with the average for every tracked tensor.
 
         With `full`, DTensors are gathered into plain tensors, and every rank must call it.
         """
-        _, binding = self._read()
-        state = export.raw_state(binding)
-        if export.exposes_tracked_tensors(binding, state):
-            return export.copy_state(binding, state, full, device, self._backend)
+        options = full, checked_device(device, "the export"), self._copiers["the export"]
+        pairs = self._read()[1]
+        state = export.raw_state(pairs)
+        if export.exposes_tracked_tensors(pairs, state):
+            return export.copy_state(pairs, state, *options)
         with self.applied():
-            return export.copy_state(
-                binding, export.raw_state(binding), full, device, self._backend
-            )
+            return export.copy_state(pairs, export.raw_state(pairs), *options)
+
+    def _check_target(self) -> None:
+        if self._average.target is not None:
+            self._average.target.current()
+
+    def _restart_at(self, step: int) -> None:
+        """After the shadows have been overwritten."""
+        if self._average.target is not None:
+            self._average.target.current()
+            self._average.target.write()
+        self._clock.set(step)
 
     def reset(self) -> None:
         """Starts again from the model's present values, at step 0."""
-        self._refuse_inside_applied("reset()")
-        binding = self._bind()
-        feed = self._prepare_feed(binding)
+        uninterrupted(self._prepare_reset())
+
+    def _prepare_reset(self) -> Action:
+        refuse_inside_applied(self._average, "reset()")
+        self._fit()
+        table = self._engine.link.built.parts[0]
+        self._check_target()
 
         def commit() -> None:
-            binding.run(COPY)
-            feed()
-            self._timeline.step, self._source = 0, self._own
+            table.launch(COPY)
+            self._average.source = None
+            self._restart_at(0)
 
-        to_the_end(commit)
+        return commit
 
     def to(self, device: Device) -> "EMA":
         """Keeps the average on `device`. With None it follows the model again, as at first."""
-        if self._shadows.captured is not None:
-            binding = self._bind()  # if the model has moved, its graph has ended
-            places = (None, binding.shadows[0].device, binding.live[0].device)
-            if checked_device(device) not in places:
+        place = checked_device(device)
+        if self._clock.captured is not None:
+            pairs = self._fit()  # if the model has moved, its graph has ended
+            if place not in (
+                None,
+                pairs.shadows[0].device,
+                pairs.model.tensor(pairs.places[0]).device,
+            ):
                 refuse_under_graph(f"moving the average to {device}")
-        self._shadows.move(device)
-        self._bind()
+        self._average.unlink()
+        self._average.device = place
+        self._fit()
         return self
 
     def state_dict(self) -> dict[str, Any]:
         """The checkpoint. As with a module's, its tensors are the EMA's own and not copies."""
-        return checkpoint.encode(self.step, self._timeline.timing, self.shadows)
+        return checkpoint.encode(self.step, self._clock.timing, self.shadows)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Restores the average, the step and the timing, or raises and changes nothing."""
-        to_the_end(self._prepare_load(state_dict))
+        uninterrupted(self._prepare_load(state_dict))
 
     def _prepare_load(self, state_dict: Mapping[str, Any]) -> Callable[[], None]:
-        self._refuse_inside_applied("load_state_dict()")
+        average, copier = self._average, self._copiers["the average"]
+        refuse_inside_applied(average, "load_state_dict()")
         step, timing, saved = checkpoint.decode(state_dict, self.schedule)
         self._check_timing(timing, "loading another schedule, start_after, every or sync_every")
-        self._prepare_feed(self._bind())
-        load = self._shadows.prepare_load(self._own, saved)
+        pairs = self._fit()
+        self._check_target()
+        model = pairs.model if average.is_whole else self._model.current()
+        wanted, names = average.wanted(model, saved), list(saved)
+        pair_by_name(wanted, dict(zip(names, count())), names, "the checkpoint")
+        load = copier.prepare(list(wanted.values()), list(map(saved.get, wanted)), list(wanted))  # type: ignore[arg-type]
         checkpoint.check_count(state_dict)
 
         def commit() -> None:
-            load()
-            self._prepare_feed(self._bind())()
-            self._timeline.timing, self._timeline.step = timing, step
+            if wanted is average.shadows and not model.ties:
+                load()
+            else:  # a shadow may be new, a piece, or shared by names; each is written once
+                now, sources = average.fit(model, adopt=wanted), average.sources(saved)
+                copier.prepare(now.shadows, [sources[name] for name in now.names], now.names)()
+            self._clock.set_timing(timing)
+            self._restart_at(step)
 
         return commit

@@ -5,14 +5,13 @@ The built-in ones also take a tensor of counts, and are saved in checkpoints.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, fields
-from functools import cached_property, partial
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
-from tadema_kernels.rate import checked_tanh, tanh_weight
-from tadema_kernels.scalars import Scalar, at_least, checked_number, exp, expm1, log1p, where
+from tadema_kernels import Math, Scalar, TanhSettings, checked_number, math_for
 
 __all__ = [
     "Adaptive",
@@ -34,18 +33,18 @@ class BuiltIn:
     """Subclasses give `_weight`, and check their own settings."""
 
     def __post_init__(self) -> None:
-        for field, value in zip(fields(self), self._checked(), strict=True):
-            object.__setattr__(self, field.name, value)  # plain floats, which load safely
+        # As plain floats, which load safely.
+        vars(self).update(zip(self.__dataclass_fields__, self._checked(), strict=True))
 
     def _checked(self) -> tuple[float, ...]:
         raise NotImplementedError
 
-    def _weight(self, t: Scalar) -> Scalar:
+    def _weight(self, t: Scalar, on: Math) -> Scalar:
         raise NotImplementedError
 
     def weight(self, t: Scalar) -> Scalar:
         """`1 - decay` at update `t`, without the cancellation of that subtraction."""
-        return self._weight(t.double() if isinstance(t, Tensor) else t)
+        return self._weight(t.double() if isinstance(t, Tensor) else t, math_for(t))
 
     def __call__(self, t: Scalar) -> Scalar:
         return 1 - self.weight(t)
@@ -60,32 +59,23 @@ class Capped(BuiltIn):
 
 
 @dataclass(frozen=True)
-class Tanh(Capped):
+class Tanh(TanhSettings, Capped):
     """T-ADEMA, as reconstructed: `min(decay, (1 + t) / (1 + warmup + t)) * tanh(t / tau)`."""
-
-    tau: float = 100
-    warmup: float = 9
-
-    def _checked(self) -> tuple[float, ...]:
-        return checked_tanh(self.decay, self.tau, self.warmup)
-
-    def _weight(self, t: Scalar) -> Scalar:
-        return tanh_weight(t, self.decay, self.tau, self.warmup)
 
 
 @dataclass(frozen=True)
 class Adaptive(Capped):
     """ADEMA, reconstructed as TensorFlow's rule: `min(decay, (1 + t) / (10 + t))`."""
 
-    def _weight(self, t: Scalar) -> Scalar:
-        return at_least(9 / (10 + t), 1 - self.decay)
+    def _weight(self, t: Scalar, on: Math) -> Scalar:
+        return on.at_least(9 / (10 + t), 1 - self.decay)
 
 
 @dataclass(frozen=True)
 class Constant(Capped):
     """The plain EMA: `decay` at every update."""
 
-    def _weight(self, t: Scalar) -> Scalar:
+    def _weight(self, t: Scalar, on: Math) -> Scalar:
         return 0 * t + (1 - self.decay)  # a tensor where `t` is one
 
 
@@ -103,8 +93,8 @@ class InversePower(Capped):
             checked_number("power", self.power, 0, above=True),
         )
 
-    def _weight(self, t: Scalar) -> Scalar:
-        return at_least(exp(-self.power * log1p(t / self.inv_gamma)), 1 - self.decay)
+    def _weight(self, t: Scalar, on: Math) -> Scalar:
+        return on.at_least(on.exp(-self.power * on.log1p(t / self.inv_gamma)), 1 - self.decay)
 
 
 @dataclass(frozen=True)
@@ -116,7 +106,7 @@ class HalfLife(BuiltIn):
     def _checked(self) -> tuple[float, ...]:
         return (checked_number("steps", self.steps, 0, above=True),)
 
-    def _weight(self, t: Scalar) -> Scalar:
+    def _weight(self, t: Scalar, on: Math) -> Scalar:
         return 0 * t - math.expm1(-math.log(2) / self.steps)
 
 
@@ -127,20 +117,20 @@ class Uniform(BuiltIn):
     def _checked(self) -> tuple[float, ...]:
         return ()
 
-    def _weight(self, t: Scalar) -> Scalar:
-        return 1 / at_least(t, 1)
+    def _weight(self, t: Scalar, on: Math) -> Scalar:
+        return 1 / on.at_least(t, 1)
 
 
 @dataclass(frozen=True)
 class BiasCorrected(Capped):
     """A constant decay in which the initial weights have no share, as with Adam's moments."""
 
-    def _weight(self, t: Scalar) -> Scalar:
+    def _weight(self, t: Scalar, on: Math) -> Scalar:
         if self.decay == 1:  # the limit of 0 / 0
-            return 1 / at_least(t, 1)
+            return 1 / on.at_least(t, 1)
         log_decay = math.log(self.decay) if self.decay else -math.inf
         # Rounding must not take the first weight past 1, which a kernel would refuse.
-        return where(t > 1, (self.decay - 1) / expm1(at_least(t, 2) * log_decay), 1.0)
+        return on.where(t > 1, (self.decay - 1) / on.expm1(on.at_least(t, 2) * log_decay), 1.0)
 
 
 @dataclass(frozen=True)
@@ -169,8 +159,10 @@ class PowerFunction(BuiltIn):
             g = math.sqrt((g + 1) / (g + 3)) / self.width - 2
         return max(g, 0.0)
 
-    def _weight(self, t: Scalar) -> Scalar:
-        return where(t > 1, -expm1((self.exponent + 1) * log1p(-1 / at_least(t, 2))), 1.0)
+    def _weight(self, t: Scalar, on: Math) -> Scalar:
+        return on.where(
+            t > 1, -on.expm1((self.exponent + 1) * on.log1p(-1 / on.at_least(t, 2))), 1.0
+        )
 
 
 # Checkpoints hold these names and the classes' field names, so neither may change.
@@ -211,6 +203,6 @@ def weight_at(schedule: Any, t: int) -> float:
     return 1 - checked_number(f"the schedule's decay at t={t}", decay, 0, 1)
 
 
-def weigher(schedule: Any) -> Callable[[int], float]:
+def weigher(schedule: Any) -> Callable[[int, Math], float]:
     """`weight_at` for one schedule, with the fewest calls."""
-    return schedule._weight if is_built_in(schedule) else partial(weight_at, schedule)
+    return schedule._weight if is_built_in(schedule) else lambda t, on: weight_at(schedule, t)

@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from support import assert_near, assert_same, oracle_tanh, oracle_update, to_numpy
+from support import assert_near, assert_same, has_leftovers, oracle_tanh, oracle_update, to_numpy
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
@@ -25,8 +25,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import tadema
 import tadema_kernels as tk
-from tadema.copying import whole
 from tadema.schedules import Constant, PowerFunction, Tanh
+from tadema_kernels import whole
 
 SCHEDULE = Tanh(tau=2)
 
@@ -125,7 +125,8 @@ def fsdp():
         model = shard(build(DEVICE), reshard_after_forward=reshard)
         ema = tadema.EMA(model, SCHEDULE)
         exact = train(model, ema)
-        assert (len(ema._bind().work.launchers), ema._bind().work.leftovers) == (1, [])
+        (table,) = ema._engine.link.current().parts
+        assert (len(table.launchers), table.leftovers) == (1, None)
         assert_evaluates_as_unsharded(model, ema, exact)
 
 
@@ -218,7 +219,7 @@ def fsdp_teacher_group_and_sync():
             group.update()
 
     exact = train(model, Both())
-    assert not group._joint.had_leftovers
+    assert not has_leftovers(group)
     assert_average(group[1].shadows, exact)
     with torch.no_grad(), ema.applied():
         torch.testing.assert_close(teacher(batch(9)), model.eval()(batch(9)))
@@ -283,7 +284,7 @@ def sharded_over_ranks():
     model = nn.Sequential(nn.Conv2d(40, 300, 3), nn.Embedding(1, 30_001), nn.Linear(99, 99))
     ema = tadema.EMA(model.to(DEVICE), Constant(0.5), shard=True)
     single = tadema.EMA(model, Constant(0.5))
-    own = sum(shadow.nbytes for shadow in ema._shadows.part.by_name.values())
+    own = sum(shadow.nbytes for shadow in ema._average.shadows.values())
     assert own <= 1.05 / ranks * sum(shadow.nbytes for shadow in single.shadows.values())
     for change in (torch.float32, torch.channels_last, torch.bfloat16):
         key = "dtype" if isinstance(change, torch.dtype) else "memory_format"

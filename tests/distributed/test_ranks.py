@@ -13,7 +13,7 @@ from scenarios import SCHEDULE, build
 from support import ROOT, assert_same, torchrun
 
 import tadema
-from tadema.sharded import partition
+from tadema._core.sharded import partition
 
 EVERYWHERE = [
     "fsdp",

@@ -1,6 +1,7 @@
 """Evaluating with the average, and exporting it."""
 
 import copy
+import signal
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from support import assert_near, assert_same, clones, fill, perturb, small_cnn
 from torch import nn
 
 import tadema
-from tadema.backup import Backup
+from tadema._weights.applied import Backup
 from tadema.schedules import Constant
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -52,8 +53,8 @@ def test_an_interrupt_during_the_restore_loses_nothing(monkeypatch):
     live, restore = state(model), Backup.restore
 
     def interrupted(self):
-        monkeypatch.setattr(Backup, "restore", restore)
-        raise KeyboardInterrupt
+        signal.raise_signal(signal.SIGINT)
+        restore(self)
 
     monkeypatch.setattr(Backup, "restore", interrupted)
     with pytest.raises(KeyboardInterrupt), ema.applied():

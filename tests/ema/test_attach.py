@@ -92,11 +92,20 @@ def test_accelerates_wrapper():
     assert ema.step == 2
 
 
-def test_an_optimizer_that_runs_no_hooks_is_refused():
-    model = nn.Linear(2, 2)
-    optimizer = pytest.importorskip("timm.optim").create_optimizer_v2(model, "lookahead_adam")
-    with pytest.raises(TypeError, match="runs no hooks"):
-        tadema.EMA(model).attach(optimizer)
+def test_a_wrapper_that_runs_no_hooks_is_followed_to_the_end_of_its_step():
+    model = fill(nn.Linear(2, 2), 0)
+    timm = pytest.importorskip("timm.optim")
+    optimizer = timm.Lookahead(torch.optim.SGD(model.parameters(), 1), k=2)
+    ema = tadema.EMA(model, Constant(0))
+    with ema.attach(optimizer):
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 100)
+        for _ in range(4):
+            model.bias.grad = torch.ones(2)
+            optimizer.step()
+            scheduler.step()
+            assert_same(ema.shadows["bias"], model.bias.detach())
+    optimizer.step()
+    assert (ema.step, ema.attached) == (4, False)
 
 
 def test_an_average_on_the_cpu_rests_between_updates_under_a_scaler():

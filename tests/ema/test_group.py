@@ -7,7 +7,7 @@ from torch import nn
 
 import tadema
 from tadema.schedules import Constant, Tanh
-from tadema_kernels import launchers
+from tadema_kernels.backends import launchers
 
 DECAYS = [0.99, Constant(0.25), Tanh(0.9, 2), Constant(1), Constant(0), lambda t: t / (t + 1)]
 

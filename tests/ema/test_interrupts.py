@@ -10,7 +10,7 @@ from interrupting import handling, interrupt_everywhere
 from torch import nn
 
 import tadema
-from tadema.interrupts import note_collective, to_the_end
+from tadema._weights.interrupts import uninterrupted
 from tadema.schedules import Constant
 
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
@@ -198,17 +198,23 @@ def test_the_check_finds_the_gaps_of_an_ordinary_context_manager():
         interrupt_everywhere(scenario)
 
 
-@pytest.mark.parametrize(("talks", "runs"), [(True, 1), (False, 20)])
-def test_an_action_is_repeated_only_so_often_and_never_after_a_collective(talks, runs):
+def test_signals_wait_for_a_write_and_their_handlers_come_back():
     calls = []
 
-    def action():
-        calls.append(note_collective() if talks else None)
-        raise SystemExit
+    def handler(number, frame):
+        calls.append(number)
 
-    with pytest.raises(SystemExit):
-        to_the_end(action)
-    assert len(calls) == runs
+    def write():
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            signal.raise_signal(number)
+        calls.append("written")
+        raise KeyError
+
+    with handling(signal.SIGTERM, handler), handling(signal.SIGUSR1, handler):
+        with pytest.raises(KeyError):
+            uninterrupted(write)
+        assert calls == ["written", signal.SIGTERM, signal.SIGUSR1]
+        assert signal.getsignal(signal.SIGTERM) is handler
 
 
 def test_signals_from_a_timer():

@@ -361,3 +361,11 @@ def test_a_parameter_whose_storage_was_shrunk_is_refused():
     model.weight.untyped_storage().resize_(16)
     with pytest.raises(ValueError, match="'weight' in the model has no memory"):
         tadema.EMA(model)
+
+
+def test_a_parameter_whose_storage_is_shrunk_later_is_refused():
+    model = nn.Linear(8, 8)
+    ema = tadema.EMA(model)
+    model.weight.untyped_storage().resize_(16)
+    with pytest.raises(ValueError, match="'weight' in the model has no memory"):
+        ema.update()

@@ -66,7 +66,29 @@ def fused(name, model, averages=1, scaled=False, **options):
     return optimizer.step
 
 
-# For each way to update: the launches of tadema's kernel, those of torch's, and the uploads.
+def moving_gradients(model):
+    step, params = fused("AdamW", model), list(model.parameters())
+    grads = [[torch.ones_like(param) for param in params] for _ in range(2)]
+
+    def move_and_step():
+        grads.reverse()
+        for param, grad in zip(params, grads[0], strict=True):
+            param.grad = grad
+        step()
+
+    return move_and_step
+
+
+def attached_under_a_scaler(model, averages=1):
+    """The optimizer has no gradients, so all that is counted is the average's."""
+    average = tadema.EMA(model) if averages == 1 else tadema.EMAGroup(model, [0.9] * averages)
+    optimizer = torch.optim.SGD(model.parameters(), fused=True)
+    optimizer.found_inf = torch.zeros((), device="cuda")
+    average.attach(optimizer)
+    return optimizer.step
+
+
+# For each way to update: the launches of the update's kernel, all other launches, and the uploads.
 COUNTS = {
     "EMA": (ema, 1, 0, 0),
     "a_group": (group, 1, 0, 0),
@@ -79,13 +101,22 @@ COUNTS = {
     "drop_in ema-pytorch": (ema_pytorch, 1, 0, 0),
     "drop_in ema-pytorch, count on the card": (partial(ema_pytorch, device="cuda"), 1, 1, 0),
     "drop_in torch-ema": (torch_ema, 1, 0, 0),
-    "optimizer_step SGD": (partial(fused, "SGD", momentum=0.9), 1, 0, 2),
-    "optimizer_step RMSprop": (partial(fused, "RMSprop"), 1, 0, 2),
-    "optimizer_step Adam": (partial(fused, "Adam"), 1, 0, 2),
-    "optimizer_step AdamW": (partial(fused, "AdamW"), 1, 0, 2),
-    "optimizer_step AdamW, a_group": (partial(fused, "AdamW", averages=2), 1, 0, 2),
+    "optimizer_step SGD": (partial(fused, "SGD", momentum=0.9), 1, 0, 1),
+    "optimizer_step RMSprop": (partial(fused, "RMSprop"), 1, 0, 1),
+    "optimizer_step Adam": (partial(fused, "Adam"), 1, 0, 1),
+    "optimizer_step AdamW": (partial(fused, "AdamW"), 1, 0, 1),
+    "optimizer_step AdamW, a_group": (partial(fused, "AdamW", averages=2), 1, 0, 1),
     "optimizer_step AdamW, fused=True": (partial(fused, "AdamW", fused=True), 1, 1, 1),
-    "optimizer_step AdamW, scaler": (partial(fused, "AdamW", scaled=True, fused=True), 1, 26, 1),
+    "optimizer_step AdamW, scaler": (partial(fused, "AdamW", scaled=True, fused=True), 1, 4, 1),
+    "optimizer_step AdamW, scaler, a_group": (
+        partial(fused, "AdamW", averages=3, scaled=True, fused=True),
+        1,
+        4,
+        1,
+    ),
+    "optimizer_step AdamW, gradients that move": (moving_gradients, 1, 0, 1),
+    "attached under a scaler": (attached_under_a_scaler, 1, 1, 0),
+    "a_group attached under a scaler": (partial(attached_under_a_scaler, averages=3), 1, 1, 0),
 }
 
 

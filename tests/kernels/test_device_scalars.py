@@ -1,16 +1,15 @@
 """A decay or step that the kernel reads itself.
 
-The public functions read a CPU tensor on the host, so these tests hand the rate to a plan.
+The public functions read a CPU tensor on the host, so these tests hand the rate to a table.
 """
 
 import pytest
 import torch
 from support import assert_near, assert_same, clones, oracle_tanh
 
-from tadema_kernels.plan import Plan
-from tadema_kernels.rate import Rate
+from tadema_kernels import Rate, Table, TanhSettings
 
-TANH = (0.999, 100.0, 9.0)
+TANH = TanhSettings(0.999, 100.0, 9.0)
 
 
 def lists(engine):
@@ -22,7 +21,7 @@ def lists(engine):
 
 
 def update(engine, shadows, params, **rate):
-    Plan(engine.backend).prepare(tuple(shadows), tuple(params))(Rate(**rate))
+    Table([tuple(shadows)], tuple(params), backend=engine.backend).launch(Rate((), **rate))
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])

@@ -7,7 +7,7 @@ from torch import nn
 
 import tadema
 import tadema_kernels as tk
-from tadema_kernels import grid
+from tadema_kernels.backends import grid
 
 TILE = 4096
 # 17 tiles. A block's run begins and ends both inside rows and between them, and the last is short.

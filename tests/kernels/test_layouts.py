@@ -9,8 +9,6 @@ from hypothesis import strategies as st
 from support import FLOATS, assert_near, assert_same, clones, oracle_update, to_numpy
 
 import tadema_kernels as tk
-from tadema_kernels.lists import Lists
-from tadema_kernels.plan import Plan
 
 # 128-bit packs of each dtype, CPU vectors and splits, a block's threads, and one and two blocks.
 EDGES = sorted({n + d for n in (2, 4, 8, 16, 32, 64, 256, 2048, 4096, 8192) for d in (-1, 0, 1)})
@@ -43,8 +41,8 @@ def test_ten_thousand_tensors_make_one_launch(kernel):
     count = 130 if kernel.interpreted else 10_000
     shadows = tuple(kernel.full(3, 0, FLOATS[i % 4]) for i in range(count))
     params = tuple(kernel.full(3, i % 8, FLOATS[i % 3]) for i in range(count))
-    work = Plan(kernel.backend).read(Lists.of_pairs(shadows, params))
-    assert (len(work.launchers), work.leftovers) == (1, [])
+    table = tk.Table([shadows], params, backend=kernel.backend)
+    assert (len(table.launchers), table.leftovers) == (1, None)
     kernel.ema_update_(shadows, params, 0.75)
     assert_same(torch.cat(shadows), torch.cat(params) / 4)
 
@@ -78,7 +76,7 @@ def test_matching_dense_layouts_stay_on_the_kernel():
     odd_stride = torch.zeros(12).as_strided((3, 1, 4), (4, 99, 1))
     shadows = (channels_last(torch.zeros(2, 3, 4, 5)), torch.zeros(3, 4).T, odd_stride)
     params = (channels_last(torch.ones(2, 3, 4, 5)), torch.ones(3, 4).T, torch.ones(3, 1, 4))
-    assert Plan("cpu").read(Lists.of_pairs(shadows, params)).leftovers == []
+    assert tk.Table([shadows], params, backend="cpu").leftovers is None
 
 
 def test_interleaved_shadows_and_a_shared_parameter(engine):

@@ -61,6 +61,15 @@ def test_storage_freed_between_two_calls(engine):
         engine.ema_update_([shadow], [param], 0.5)
 
 
+@pytest.mark.parametrize("side", [0, 1])
+def test_storage_shrunk_between_two_calls(engine, side):
+    pair = [engine.full(400, 0)], [engine.full(400, 1)]
+    engine.ema_update_(*pair, 0.5)
+    pair[side][0].untyped_storage().resize_(1596)
+    with pytest.raises(ValueError, match=r"\[0\] has no memory"):
+        engine.ema_update_(*pair, 0.5)
+
+
 OVERLAPS = {
     "twice": lambda a, b: ([a, a], [b, b]),
     "in part": lambda a, b: ([a[:5], a[4:]], [b[:5], b[4:]]),

@@ -8,7 +8,7 @@ from support import assert_near, assert_same, clones, fill, perturb, small_cnn, 
 
 import tadema
 import tadema_kernels as tk
-from tadema_kernels import staging
+from tadema_kernels.backends import staging
 
 
 @pytest.fixture
@@ -76,7 +76,9 @@ def test_lazy_views_arrive_with_their_sign_and_reach_the_kernel(monkeypatch):
     number = torch.full((100,), 1 + 2j, device="cuda")
     params = [number.conj(), torch._neg_view(number)]
     shadows = [torch.zeros_like(number, device="cpu") for _ in params]
-    monkeypatch.setattr("tadema_kernels.plan.update_pair", None)  # pinned memory is no leftover
+    monkeypatch.setattr(
+        "tadema_kernels.leftovers.update_pair", None
+    )  # pinned memory is no leftover
     for _ in range(2):  # the second has its buffer already, and is not held up by making it
         torch.cuda._sleep(50_000_000)
         tk.ema_update_(shadows, params, 0.0)

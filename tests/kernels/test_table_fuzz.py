@@ -14,11 +14,7 @@ import torch
 from effort import EFFORT
 from support import FLOATS
 
-from tadema_kernels import rules
-from tadema_kernels.lists import Lists
-from tadema_kernels.plan import Plan
-from tadema_kernels.rate import Rate
-from tadema_kernels.step import MAX_STATES, Step
+from tadema_kernels import Link, Rate, Step, Stepped, Table, rules
 
 INTEGERS = [torch.int16, torch.int64]
 FAMILIES = [FLOATS] * 6 + [[torch.complex64, torch.complex128], INTEGERS[:1], INTEGERS[1:]]
@@ -44,7 +40,8 @@ class World:
         draw = self.draw = random.Random(seed)
         self.generator, self.device = torch.Generator().manual_seed(seed), device
         self.risk, self.buffers = draw.choice([0, 0.03, 0.1, 0.25]), []
-        self.plan = Plan(backend, holding=draw.random() < 0.5)
+        self.backend, self.link, self.built_for = backend, Link(self.table), None
+        self.loose = draw.random() < 0.5 and kind == "pairs"
         self.averages = {"pairs": 1, "group": draw.choice([2, 3]), "step": draw.randrange(3)}[kind]
         self.rule = draw.choice(RULES) if kind == "step" else None
         self.entries = [self.entry() for _ in range(draw.randint(1, 4))]
@@ -96,7 +93,7 @@ class World:
         return views
 
     def disturb(self):
-        """What may happen to tensors between two launches of one plan."""
+        """What may happen to tensors between two launches of one link."""
         draw = self.draw
         views = draw.choice(self.entries)
         i = draw.randrange(len(views))
@@ -126,27 +123,37 @@ class World:
             stepped = self.rule and views[-1] is not None
             yield list(filter(torch.is_tensor, views[: -1 if stepped else self.averages]))
 
+    def table(self, *loose):
+        columns, stepped = tuple(zip(*self.entries, strict=True)), None
+        if self.rule:
+            states = dict(enumerate(views[self.averages + 1 : -1] for views in self.entries))
+            owners = {i: struct.pack("=qq", i % 2, i) for i in states}
+            stepped = Stepped(states, owners, list(states), loose)
+        options = {"copied": self.copied, "stepped": stepped, "loose": self.loose}
+        return Table(
+            columns[: self.averages], columns[self.averages], backend=self.backend, **options
+        )
+
     def launch(self, number):
-        """Returns the work that was done, or the error."""
+        """Returns the table that was launched, or the error."""
         draw, count = self.draw, len(self.entries)
         columns = tuple(zip(*self.entries, strict=True))
-        copied = bytes(draw.random() < 0.1 for _ in range(count))
-        lists = Lists(columns[: self.averages], columns[self.averages], copied, ())
+        self.copied = bytes(draw.random() < 0.1 for _ in range(count))
         weights = tuple(draw.choice([0.0, 0.25, 0.25, 0.75, 1.0]) for _ in range(self.averages))
-        rate, step = Rate(weights[0] if len(weights) == 1 else weights or 0.0, 7, number), None
+        loose, step = columns if self.loose else (), None
         if self.rule:
-            lists.states = (*columns[self.averages + 1 : -1], *[(None,) * count] * 3)[:MAX_STATES]
-            lists.grads = columns[-1]
-            lists.owners = b"".join(struct.pack("=qq", i % 2, i) for i in range(count))
-            groups = [(lr, 0, False, False, *self.rule[1]) for lr in (0.125, 0.25)]
-            step = Step(self.rule[0], groups, torch.ones(count))
+            settings = [x for lr in (0.125, 0.25) for x in (lr, 0, False, False, *self.rule[1])]
+            loose, step = columns[-1:], Step(self.rule[0], settings, None, None, torch.ones(count))
+        # In a model, a guard would notice that a held tensor has been replaced.
+        held = [id(view) for column in columns[: len(columns) - len(loose)] for view in column]
+        if self.built_for != (held, self.copied):
+            self.link.built, self.built_for = None, (held, self.copied)
         try:
-            work = self.plan.read(lists)
-            self.plan.check(work, lists, lambda i, written: f"entry {i}")
+            table = self.link.current(loose)
         except (TypeError, ValueError) as error:
             return error
-        self.plan.run(work, lists, rate, step)
-        return work
+        table.launch(Rate(weights, number, 7), loose, step)
+        return table
 
 
 def blank(world):
@@ -209,11 +216,12 @@ def test_hostile_lists_give_the_reference_or_change_nothing(kernel, kind):
     assert outcomes["launched"] > outcomes["refused"] > 0, outcomes
 
 
-@pytest.mark.parametrize("holding", [False, True])
-def test_a_reused_plan_sees_a_change_of_strides_alone(kernel, holding):
+@pytest.mark.parametrize("loose", [False, True])
+def test_a_link_sees_a_change_of_strides_alone(kernel, loose):
     shadow, param = kernel.randn(3, 3), kernel.randn(3, 3)
-    plan = Plan(kernel.backend, holding=holding)
+    link = Link(lambda *_: Table([(shadow,)], (param,), backend=kernel.backend, loose=loose))
+    pairs = ((shadow,), (param,)) if loose else ()
     for _ in range(2):
-        plan.prepare((shadow,), (param,))(Rate(1.0))
+        link.current(pairs).launch(Rate((1.0,)), pairs)
         assert torch.equal(shadow, param)
         param.t_()

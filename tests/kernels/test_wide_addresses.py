@@ -6,11 +6,7 @@ import pytest
 import torch
 from support import FLOATS, assert_same
 
-from tadema_kernels import rules
-from tadema_kernels.lists import Lists
-from tadema_kernels.plan import Plan
-from tadema_kernels.rate import Rate
-from tadema_kernels.step import Step
+from tadema_kernels import Rate, Step, Stepped, Table, rules
 
 BLOCK = 4096  # kBlockElements
 
@@ -33,13 +29,13 @@ def test_elements_past_2_to_the_32(kernel, tmp_path):
     shadow, param = untouched("shadow"), untouched("param")
     shadow[:rest] = shadow[skipped:] = 0
     param[:rest], param[skipped:] = 2, 1
-    (whole,) = Plan(kernel.backend).read(Lists.of_pairs((shadow,), (param,))).launchers
+    (whole,) = Table([(shadow,)], (param,), backend=kernel.backend).launchers
     # With the row's first block and byte moved below 0, a launch begins at element `skipped`.
     rows = whole.rows
     blocks, traffic = skipped // BLOCK, rows.traffic // len(shadow) * skipped
     words = struct.pack("=qq", -blocks, -traffic) + rows.words[16:]
     end = rows._replace(words=words, blocks=rows.blocks - blocks, traffic=rows.traffic - traffic)
-    type(whole)(whole.module, end)(Rate(0.25), None)
+    type(whole)(whole.module, end)(Rate((0.25,)), None, False)
     assert_same(shadow[skipped:], kernel.full(rest, 0.25, torch.bfloat16))
     assert not shadow[:rest].any()
 
@@ -49,7 +45,7 @@ def test_triton_is_promised_only_true_alignments(kernel, monkeypatch):
     """The interpreter ignores `tl.multiple_of`. On a GPU a false one is a misaligned access."""
     if not kernel.interpreted:
         pytest.skip("the GPU checks this itself")
-    from tadema_kernels.triton_backend.element import pointer
+    from tadema_kernels.backends.triton.element import pointer
 
     promises = []
 
@@ -58,7 +54,7 @@ def test_triton_is_promised_only_true_alignments(kernel, monkeypatch):
             promises.append(bool(address % 16 == 0))
         return pointer(address, dtype, aligned)
 
-    monkeypatch.setattr("tadema_kernels.triton_backend.kernel.pointer", checked_pointer)
+    monkeypatch.setattr("tadema_kernels.backends.triton.kernel.pointer", checked_pointer)
     for dtype in FLOATS[1:3]:
         offset = 8 // dtype.itemsize  # half an access
         for odd in range(4):  # the one array that starts off the boundary
@@ -66,9 +62,10 @@ def test_triton_is_promised_only_true_alignments(kernel, monkeypatch):
                 kernel.full(BLOCK + offset, 1, dtype)[offset * (i == odd) :][:BLOCK]
                 for i in range(4)
             )
-            states = ((state,), (None,), (None,))
-            lists = Lists(((shadow,),), (param,), bytes(1), (), states, (grad,), bytes(16))
-            step = Step(rules.sgd, [(0.5, 0, False, False, 0.5, 0, False, 0)], torch.ones(1))
-            plan = Plan("triton")
-            plan.run(plan.read(lists), lists, Rate(0.25), step)
+            stepped = Stepped({0: [state]}, {0: bytes(16)}, [0], ((grad,),))
+            step = Step(
+                rules.sgd, [0.5, 0, False, False, 0.5, 0, False, 0], None, None, torch.ones(1)
+            )
+            table = Table([(shadow,)], (param,), backend="triton", stepped=stepped)
+            table.launch(Rate((0.25,)), stepped.grads, step)
     assert set(promises) == {True}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from triton.backends.compiler import GPUTarget
 
-from tadema_kernels.triton_backend import WARPS, compile_kernel
+from tadema_kernels.backends.triton import WARPS, compile_kernel
 
 FP64, FP32, BF16, FP16, BYTE = range(5)
 # The rule's number, the number of averages, and each kind's shadow and parameter dtypes.

@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from support import assert_near, assert_same, clones, small_cnn, to_numpy
+from support import assert_near, assert_same, clones, has_leftovers, small_cnn, to_numpy
 from torch import nn
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -15,7 +15,7 @@ from torch.optim.optimizer import (
 
 import tadema
 from tadema.schedules import Constant, Tanh
-from tadema_kernels import launchers
+from tadema_kernels.backends import launchers
 
 pytestmark = pytest.mark.usefixtures("device")
 OPTIONS = {
@@ -97,7 +97,7 @@ def test_a_step_is_one_launch(name, monkeypatch, device):
     give_gradients(model, 0)
     optimizer.step()
     assert len(calls) == 1
-    assert not optimizer._joint.had_leftovers
+    assert not has_leftovers(optimizer)
 
 
 @each_optimizer
@@ -177,7 +177,7 @@ def test_edits_between_steps_act_as_in_torch(name, edit):
                 EDITS[edit](optimizer, model)
             give_gradients(model, seed)
             optimizer.step()
-        assert module is torch.optim or not optimizer._joint.had_leftovers
+        assert module is torch.optim or not has_leftovers(optimizer)
         return model.state_dict()
 
     torch.testing.assert_close(train(tadema.optim), train(torch.optim))

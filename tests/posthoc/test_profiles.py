@@ -8,7 +8,7 @@ from support import assert_near
 
 import tadema
 from tadema.posthoc.fit import fit
-from tadema.posthoc.profiles import Average
+from tadema.posthoc.profiles import Weighting
 from tadema.schedules import BUILT_IN, Constant, HalfLife, PowerFunction, Tanh
 
 SCHEDULES = [kind(7) if kind is HalfLife else kind() for kind in BUILT_IN.values()]
@@ -38,8 +38,8 @@ def test_the_width_is_the_profiles_relative_deviation(width):
 @given(st.sampled_from(SCHEDULES), st.sets(st.integers(0, 59), max_size=12), st.integers(1, 3))
 def test_the_reported_error_is_that_of_the_combined_profiles(target, steps, every):
     steps = [*sorted(steps), 60]
-    recorded = [Average(schedule, 0, every) for schedule in WIDTHS]
-    best = fit(recorded, steps, Average(target, 0, every), 2.0**-23)
+    recorded = [Weighting(schedule, 0, every) for schedule in WIDTHS]
+    best = fit(recorded, steps, Weighting(target, 0, every), 2.0**-23)
     residual = -posthoc.profile(target, 60, every=every)
     for step, row in zip(steps, best.coefficients, strict=True):
         for schedule, coefficient in zip(WIDTHS, row, strict=True):
@@ -51,5 +51,5 @@ def test_the_reported_error_is_that_of_the_combined_profiles(target, steps, ever
 @pytest.mark.parametrize("target", [PowerFunction(0.15), Tanh(0.9999)])
 def test_a_million_steps_and_five_hundred_snapshots(target):
     steps = range(0, 10**6 + 1, 2000)
-    best = fit([Average(schedule) for schedule in WIDTHS], steps, Average(target), 2.0**-23)
+    best = fit([Weighting(schedule) for schedule in WIDTHS], steps, Weighting(target), 2.0**-23)
     assert best.error + best.noise < 2e-3

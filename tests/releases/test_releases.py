@@ -10,13 +10,14 @@ from release_runs import AFTER, CHECKPOINTED, DISTRIBUTED, PICKLED, RUNS, TANH, 
 from release_trainers import TRAINERS, callback_class
 from support import assert_near, assert_same, oracle_update, to_numpy
 
+import tadema
 from tadema.schedules import Constant
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 
 def load_pickle(path):
-    return torch.load(path, weights_only=False)
+    return torch.load(path, weights_only=False, pickle_module=tadema.migrations)
 
 
 @pytest.fixture(params=["0.1.0"])

@@ -1,19 +1,17 @@
 """Drop-in for `diffusers.training_utils.EMAModel`."""
 
 from collections.abc import Iterable
-from functools import partial
 from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
 
-from tadema_kernels.rate import Rate
+from tadema_kernels import Rate
 
-from ..interrupts import to_the_end
+from .._extras import needs_extra
 from ..schedules import Schedule
-from ._counting import optional_schedule, scheduled_decay, weight_of
-from ._extras import needs_extra
-from ._update import ReleasingUpdater, check_saved, copy_into, quick_to_copy, undone_on_error
+from ._base import DropIn, optional_schedule, scheduled_decay, weight_of
+from ._lists import load_list
 
 with needs_extra("diffusers"):
     from diffusers import training_utils
@@ -24,14 +22,13 @@ _requires_grad = attrgetter("requires_grad")
 _NEGATED = bytes.maketrans(b"\0\1", b"\1\0")
 
 
-class EMAModel(training_utils.EMAModel):
+class EMAModel(DropIn, training_utils.EMAModel):
     """diffusers' `EMAModel` with a fused update. `schedule` replaces the decay and its warm-up."""
 
     def __init__(
         self, parameters: Any, *args: Any, schedule: Schedule | float | None = None, **kwargs: Any
     ) -> None:
         self.schedule = optional_schedule(schedule)
-        self._update = ReleasingUpdater()  # first, as the original may call to()
         super().__init__(parameters, *args, **kwargs)
 
     @classmethod
@@ -55,33 +52,20 @@ class EMAModel(training_utils.EMAModel):
             frozen = None
         step = self.optimization_step + 1
         decay = self.get_decay(step)
-        self._update(self.shadow_params, live, Rate(weight_of(decay), 0, step), copied=frozen)
+        self._list_link.update(self.shadow_params, live, Rate((weight_of(decay),), step), frozen)
         self.optimization_step = step
         self.cur_decay_value: Any = decay
 
-    def to(self, *args: Any, **kwargs: Any) -> None:
-        self._update.release()  # or the old shadows would stay on their device
-        super().to(*args, **kwargs)
-
-    def pin_memory(self) -> None:
-        self._update.release()
-        super().pin_memory()
-
     def copy_to(self, parameters: Iterable[Tensor]) -> None:
-        to_the_end(partial(copy_into, list(parameters), self.shadow_params, "the average"))
+        self._copy_link.overwrite(parameters, self.shadow_params)
 
     def restore(self, parameters: Iterable[Tensor]) -> None:
         if self.temp_stored_params is None:
             raise RuntimeError("there is nothing to restore; call store() first")
-        to_the_end(partial(copy_into, list(parameters), self.temp_stored_params, "the stored copy"))
+        self._restore_link.overwrite(parameters, self.temp_stored_params)
         self.temp_stored_params: Any = None
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self.shadow_params and state_dict.get("shadow_params") is not None:
-            check_saved(state_dict["shadow_params"], self.shadow_params)
-        to_the_end(partial(self._load, state_dict))
-
-    def _load(self, state_dict: dict[str, Any]) -> None:
-        with undone_on_error(self):
-            super().load_state_dict(quick_to_copy(state_dict))
-        self._update = ReleasingUpdater()  # the new shadows may be laid out differently
+        if not self.shadow_params or state_dict.get("shadow_params") is None:
+            return super().load_state_dict(state_dict)
+        load_list(self, state_dict, super().load_state_dict, lambda i, saved: saved.clone())

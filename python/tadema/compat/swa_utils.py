@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -9,12 +10,12 @@ from torch import Tensor, nn
 from torch.optim import swa_utils
 from torch.optim.swa_utils import SWALR, get_ema_avg_fn, get_swa_avg_fn, update_bn
 
-from tadema_kernels.rate import COPY, Rate
+from tadema_kernels import COPY, Rate
 
 from ..schedules import Constant, Schedule, Tanh, Uniform, as_schedule, is_built_in, weight_at
-from ._counting import Mirror, Rates, optional_schedule
-from ._pairing import Pairings, Rules
-from ._update import Updater
+from ._base import DropIn, optional_schedule
+from ._lists import ListLink
+from ._modules import Rules
 
 __all__ = [
     "SWALR",
@@ -28,30 +29,34 @@ __all__ = [
 ]
 
 MultiAvgFn = Callable[[Sequence[Tensor], Sequence[Tensor], Tensor | int], None]
-_equal_weights = Uniform()  # whole pickled models refer to this name
+_RULES = {copies: Rules(copy_buffers=copies) for copies in (False, True)}
 
 
-class _FusedAvgFn:
+class _FusedAvgFn(DropIn):
+    _list_link = cached_property(lambda self: ListLink())  # torch hands it aliases
+
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
-        self._update, self._rates = Updater(owning=False), Rates()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(get_ema_multi_avg_fn, schedule=self.schedule), (), self.__getstate__()
 
     def _rate(self, averaged: Tensor | int | None) -> Rate:
         schedule: Any = self.schedule
         if isinstance(averaged, Tensor) and not averaged.is_cpu and is_built_in(schedule):
             t = averaged.reshape(()) + 1
-            return Rate(decay=schedule(t.double()), device_step=t)
+            return Rate((), decay=schedule(t.double()), device_step=t)
         if averaged is None and type(schedule) is Constant:  # torch's EMA ignores the count
-            return self._rates.next(weight_at(schedule, 1), None)
+            return self._keyed_rate(weight_at(schedule, 1), None)
         if averaged is None:
             raise TypeError("this averaging function needs the number of models averaged so far")
         step = int(averaged) + 1
-        return self._rates.next(weight_at(schedule, step), step)
+        return self._keyed_rate(weight_at(schedule, step), step)
 
     def __call__(
         self, shadows: Sequence[Tensor], live: Sequence[Tensor], averaged: Tensor | int | None
     ) -> None:
-        self._update(shadows, live, self._rate(averaged))
+        self._list_link.update(shadows, live, self._rate(averaged))
 
 
 def get_ema_multi_avg_fn(decay: float = 0.999, *, schedule: Schedule | None = None) -> MultiAvgFn:
@@ -61,7 +66,7 @@ def get_ema_multi_avg_fn(decay: float = 0.999, *, schedule: Schedule | None = No
 
 def get_swa_multi_avg_fn() -> MultiAvgFn:
     """A `multi_avg_fn` that gives every model the same weight."""
-    return _FusedAvgFn(_equal_weights)
+    return _FusedAvgFn(Uniform())
 
 
 def get_tadema_multi_avg_fn(
@@ -80,15 +85,15 @@ def _schedule_of(function: Any) -> Schedule | None:
     if isinstance(function, _FusedAvgFn):
         return function.schedule
     if function is None:
-        return _equal_weights
+        return Uniform()
     inner = getattr(function, "__wrapped__", None)  # inside torch.no_grad, and nothing else
     code = getattr(inner, "__code__", None)
     if code in _TORCH_EMA:
         return Constant(float(inspect.getclosurevars(inner).nonlocals["decay"]))  # type: ignore[arg-type]
-    return _equal_weights if code in _TORCH_SWA else None
+    return Uniform() if code in _TORCH_SWA else None
 
 
-class AveragedModel(swa_utils.AveragedModel):
+class AveragedModel(DropIn, swa_utils.AveragedModel):
     """torch's `AveragedModel` with a fused update. `schedule` replaces the averaging function."""
 
     def __init__(
@@ -96,8 +101,7 @@ class AveragedModel(swa_utils.AveragedModel):
     ) -> None:
         super().__init__(model, *args, **kwargs)
         self.schedule = optional_schedule(schedule)
-        self._pairings, self._count = Pairings(), Mirror()
-        self._recognised: tuple[Any, Schedule | None] = (None, _equal_weights)
+        self._recognised: tuple[Any, Schedule | None] = (None, Uniform())
 
     def _current_schedule(self) -> Schedule | None:
         if self.schedule is not None:
@@ -115,7 +119,6 @@ class AveragedModel(swa_utils.AveragedModel):
             return
         counter = self.n_averaged
         step = self._count.read(counter) + 1
-        rate = COPY if step == 1 else Rate(weight_at(schedule, step), 0, step)
-        rules = Rules(copy_buffers=not self.use_buffers)
-        self._pairings.of(self.module, model, rules).update_average(rate)
+        rate = COPY if step == 1 else Rate((weight_at(schedule, step),), step)
+        self._module_links.update_pair(self.module, model, _RULES[not self.use_buffers], rate)
         self._count.write(counter, step)

@@ -4,12 +4,12 @@ from typing import Any
 
 from torch import nn
 
-from tadema_kernels.rate import COPY
+from tadema_kernels import COPY
 
+from .._extras import needs_extra
 from ..schedules import Schedule
-from ._counting import Rates, optional_schedule, scheduled_decay, weight_of
-from ._extras import needs_extra
-from ._pairing import Pairings, Rules
+from ._base import DropIn, optional_schedule, scheduled_decay, weight_of
+from ._modules import Rules
 
 with needs_extra("timm"):
     from timm.utils import model_ema
@@ -20,7 +20,7 @@ _STATE_DICT = Rules(all_buffers=False)
 _BUFFERS_COPIED = Rules(copy_buffers=True)
 
 
-class ModelEmaV3(model_ema.ModelEmaV3):
+class ModelEmaV3(DropIn, model_ema.ModelEmaV3):
     """timm's `ModelEmaV3` with a fused update. `schedule` replaces the decay and its warm-up."""
 
     def __init__(
@@ -28,12 +28,7 @@ class ModelEmaV3(model_ema.ModelEmaV3):
     ) -> None:
         super().__init__(model, *args, **kwargs)
         self.schedule = optional_schedule(schedule)
-        self._pairings, self._rates = Pairings(), Rates()
         self._step: list[int | None] = [None]  # assigning to a module's attribute is slow
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._rates = Rates()  # steps that come again after a load must round as they did
-        super()._load_from_state_dict(*args, **kwargs)
 
     def get_decay(self, step: int | None = None) -> float:
         if self.schedule is None:
@@ -50,9 +45,9 @@ class ModelEmaV3(model_ema.ModelEmaV3):
         super().update(model, step)
 
     def _apply_update(self, model: nn.Module, decay: float, rules: Rules) -> None:
-        weight, pairing = weight_of(decay), self._pairings.of(self.module, model, rules)
         seed = getattr(self, "stochastic_rounding_seed", 0)  # only recent releases have it
-        pairing.update_average(self._rates.next(weight, self._step[0], seed))
+        rate = self._keyed_rate(weight_of(decay), self._step[0], seed)
+        self._module_links.update_pair(self.module, model, rules, rate)
 
     def apply_update_(self, model: nn.Module, decay: float) -> None:
         self._apply_update(model, decay, _STATE_DICT)
@@ -61,4 +56,4 @@ class ModelEmaV3(model_ema.ModelEmaV3):
         self._apply_update(model, decay, _BUFFERS_COPIED)
 
     def set(self, model: nn.Module) -> None:
-        self._pairings.of(self.module, model, _STATE_DICT).update_average(COPY)
+        self._module_links.update_pair(self.module, model, _STATE_DICT, COPY)

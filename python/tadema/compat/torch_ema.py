@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tadema_kernels.rate import Rate
+from tadema_kernels import Rate
 
-from ..interrupts import Action, Swap, to_the_end
+from .._extras import needs_extra
+from .._weights.interrupts import Action, Swap
 from ..schedules import Adaptive, Schedule, weight_at
-from ._counting import Rates, optional_schedule, weight_of
-from ._extras import needs_extra
-from ._update import Updater, check_saved, copy_into, quick_to_copy, undone_on_error
+from ._base import DropIn, optional_schedule, weight_of
+from ._lists import load_list
 
 with needs_extra("torch-ema"):
     import torch_ema
@@ -24,7 +24,7 @@ Parameters = Iterable[Tensor] | None
 _warm_up = lru_cache(maxsize=16)(Adaptive)  # checking the decay would add half to a small update
 
 
-class ExponentialMovingAverage(torch_ema.ExponentialMovingAverage):  # type: ignore[misc]
+class ExponentialMovingAverage(DropIn, torch_ema.ExponentialMovingAverage):  # type: ignore[misc]
     """torch-ema's class with a fused update. `schedule` replaces the decay and its warm-up."""
 
     num_updates: int | None
@@ -41,7 +41,6 @@ class ExponentialMovingAverage(torch_ema.ExponentialMovingAverage):  # type: ign
         super().__init__(parameters, *args, **kwargs)
         self.schedule = optional_schedule(schedule)
         self._require_count(self.num_updates)
-        self._update, self._rates = Updater(), Rates()
         self._applied = False
 
     def _require_count(self, count: int | None) -> None:
@@ -61,22 +60,20 @@ class ExponentialMovingAverage(torch_ema.ExponentialMovingAverage):  # type: ign
         self._require_count(self.num_updates)
         live = self._get_parameters(parameters)
         if self.num_updates is None:
-            self._update(self.shadow_params, live, self._rates.next(weight_of(self.decay), None))
-            return
+            rate = self._keyed_rate(weight_of(self.decay), None)
+            return self._list_link.update(self.shadow_params, live, rate)
         step = self.num_updates + 1
         schedule = _warm_up(float(self.decay)) if self.schedule is None else self.schedule
-        self._update(self.shadow_params, live, Rate(weight_at(schedule, step), 0, step))
+        self._list_link.update(self.shadow_params, live, Rate((weight_at(schedule, step),), step))
         self.num_updates = step
 
     def copy_to(self, parameters: Parameters = None) -> None:
-        live = self._get_parameters(parameters)
-        to_the_end(partial(copy_into, live, self.shadow_params, "the average"))
+        self._copy_link.overwrite(self._get_parameters(parameters), self.shadow_params)
 
     def restore(self, parameters: Parameters = None) -> None:
         if self.collected_params is None:
             raise RuntimeError("there is nothing to restore; call store() first")
-        live = self._get_parameters(parameters)
-        to_the_end(partial(copy_into, live, self.collected_params, "the stored copy"))
+        self._restore_link.overwrite(self._get_parameters(parameters), self.collected_params)
 
     def average_parameters(self, parameters: Parameters = None) -> Swap:
         return Swap(partial(self._prepare_swap, parameters))
@@ -102,16 +99,13 @@ class ExponentialMovingAverage(torch_ema.ExponentialMovingAverage):  # type: ign
         return enter, leave
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        check_saved(state_dict["shadow_params"], self.shadow_params)
         self._require_count(state_dict["num_updates"])
-        to_the_end(partial(self._load, state_dict, self.shadow_params))
+        load_list(self, state_dict, super().load_state_dict, self._loaded)
 
-    def _load(self, state_dict: dict[str, Any], before: list[Tensor]) -> None:
-        saved = state_dict["shadow_params"]
-        with undone_on_error(self):
-            super().load_state_dict(quick_to_copy(state_dict))
-        # The original casts to the model's dtype, which would round an fp32 average of bf16.
-        for i, (old, new) in enumerate(zip(before, self.shadow_params, strict=True)):
-            if old.itemsize > new.itemsize:
-                self.shadow_params[i] = saved[i].detach().to(new.device, old.dtype, copy=True)
-        self._update = Updater()  # the new shadows may be laid out differently
+    def _loaded(self, i: int, saved: Tensor) -> Tensor:
+        """Placed as the original does, but that would round an fp32 average of a bf16 model."""
+        param, old = self._params_refs[i](), self.shadow_params[i]
+        like = saved if param is None else param
+        return saved.to(
+            like.device, (old if old.itemsize > like.itemsize else like).dtype, copy=True
+        )

@@ -7,43 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
-from tadema_kernels.dtensor import is_dtensor
+from tadema_kernels import is_dtensor, whole
 
-from .. import step_hook
-from ..copying import whole
+from .._core.claim import Claim, after_each_step
 from ..ema import EMA
 from ..group import EMAGroup
 from ..schedules import Schedule
-
-
-class _Relay(Optimizer):
-    """Stands for the real steps since the last `flush`, and steps once for them all.
-
-    Being an optimizer, it can hand the EMA a scaler's verdict without a sync.
-    """
-
-    def __init__(self) -> None:
-        super().__init__([{"params": []}], {})
-        self._skips: list[Tensor | None] = []
-        self.found_inf: Tensor | None = None
-
-    def note(self, skip: Tensor | None) -> None:
-        self._skips.append(None if skip is None else skip.reshape(()) != 0)
-
-    def flush(self) -> None:
-        skips, self._skips = self._skips, []
-        flags = [skip for skip in skips if skip is not None]
-        if skips:
-            self.found_inf = torch.stack(flags).all() if len(flags) == len(skips) else None
-            # Only the EMA's hook: a step would also show in profiles, and to global hooks.
-            for hook in self._optimizer_step_post_hooks.values():
-                hook(self, (), {})
-
-    def step(self, closure: Any = None) -> Any:
-        """Never called; `attach` wants an optimizer that could step."""
 
 
 class Keeper:
@@ -62,8 +32,8 @@ class Keeper:
         self._averaged: nn.Module | None = None
         self.model: nn.Module | None = None  # the one that the trainer is running
         self._optimizers: list[Any] = []
-        self._handles: list[RemovableHandle] = []
-        self._relay: _Relay | None = None
+        self._claims: list[Claim] = []
+        self._skips: list[Tensor | None] = []  # of each step since the last `flush`
 
     @property
     def _existing(self) -> EMA | None:
@@ -132,17 +102,39 @@ class Keeper:
         if self.ema.attached:
             return
         if at_once and len(optimizers) == 1:
-            self._handles = [self.ema.attach(optimizers[0])]
+            self._claims = [self.ema.attach(optimizers[0])]
             return
-        self._relay = _Relay()
-        self._handles = [step_hook.after_each_step(o, self._relay.note) for o in optimizers]
-        self._handles.append(self.ema.attach(self._relay))
+        self.ema._claim = Claim(self)
+        self._claims = [
+            self.ema._claim,
+            *(after_each_step(o, self._skips.append) for o in optimizers),
+        ]
 
     def flush(self) -> None:
-        if self._relay is not None:
-            self._relay.flush()
+        """One update for all the real steps since the last, with no wait for a scaler."""
+        skips = self._skips.copy()
+        self._skips.clear()
+        flags = [skip.reshape(()) != 0 for skip in skips if skip is not None]
+        if skips and self._claims[0]:
+            skip = torch.stack(flags).all() if len(flags) == len(skips) else None
+            self.ema._engine.update(skip)
 
     def unfollow(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-        self._optimizers, self._handles, self._relay = [], [], None
+        for claim in self._claims:
+            claim.remove()
+        self._optimizers, self._claims, self._skips = [], [], []
+
+
+class HasKeeper:
+    """Pickles a callback's keeper as a plain dict, which follows no optimizer."""
+
+    _KEPT = ("_supplied", "_decay", "_options", "_ema", "_averaged", "model")
+    _keeper: Keeper
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_keeper": {key: vars(self._keeper)[key] for key in self._KEPT}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        keeper = Keeper(None, {})
+        vars(keeper).update({key: state["_keeper"][key] for key in self._KEPT})
+        vars(self).update(state, _keeper=keeper)

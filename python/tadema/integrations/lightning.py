@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from ..compat._extras import needs_extra
+from .._extras import needs_extra
 from ..ema import EMA
 from ..schedules import Schedule
-from ._keeper import Keeper
+from ._keeper import HasKeeper, Keeper
 
 __all__ = ["EMACallback"]
 
@@ -32,7 +32,7 @@ else:
         pass
 
 
-class EMACallback(_Callback):
+class EMACallback(HasKeeper, _Callback):
     """Keeps an average of the module, and validates, tests and predicts with it.
 
     Args:

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from ..compat._extras import needs_extra
+from .._extras import needs_extra
 from ..ema import EMA
 from ..schedules import Schedule
-from ._keeper import Keeper
+from ._keeper import HasKeeper, Keeper
 
 with needs_extra("transformers"):
     from transformers import Trainer, TrainerCallback
@@ -37,7 +37,7 @@ def _trainer_frames() -> Iterator[dict[str, Any]]:
         frame = frame.f_back
 
 
-class EMACallback(TrainerCallback):
+class EMACallback(HasKeeper, TrainerCallback):
     """Keeps an average of the model, and evaluates and predicts with it.
 
     Args:

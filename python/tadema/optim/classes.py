@@ -15,11 +15,9 @@ class SGD(Fused, torch.optim.SGD):
     _rule = staticmethod(rules.sgd)
     _keeps_step = False
 
-    def _state_keys(self, group: Group) -> list[str]:
-        return ["momentum_buffer"] if group["momentum"] != 0 else []
-
-    def _own_settings(self, group: Group) -> tuple[Any, ...]:
-        return group["momentum"], group["dampening"], group["nesterov"], 0
+    def _rule_settings(self, group: Group) -> tuple[list[str], tuple[Any, ...]]:
+        keys = ["momentum_buffer"] if group["momentum"] != 0 else []
+        return keys, (group["momentum"], group["dampening"], group["nesterov"], 0)
 
 
 class RMSprop(Fused, torch.optim.RMSprop):
@@ -27,22 +25,18 @@ class RMSprop(Fused, torch.optim.RMSprop):
 
     _rule = staticmethod(rules.rmsprop)
 
-    def _state_keys(self, group: Group) -> list[str]:
+    def _rule_settings(self, group: Group) -> tuple[list[str], tuple[Any, ...]]:
         keys = ["square_avg", "grad_avg"] if group["centered"] else ["square_avg"]
-        return [*keys, "momentum_buffer"] if group["momentum"] > 0 else keys
-
-    def _own_settings(self, group: Group) -> tuple[Any, ...]:
-        return group["alpha"], group["eps"], group["momentum"], bool(group["centered"])
+        keys += ["momentum_buffer"] if group["momentum"] > 0 else []
+        return keys, (group["alpha"], group["eps"], group["momentum"], bool(group["centered"]))
 
 
 class _Adam(Fused):
     _rule = staticmethod(rules.adam)
 
-    def _state_keys(self, group: Group) -> list[str]:
-        return ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 3 if group["amsgrad"] else 2]
-
-    def _own_settings(self, group: Group) -> tuple[Any, ...]:
-        return *group["betas"], group["eps"], 0
+    def _rule_settings(self, group: Group) -> tuple[list[str], tuple[Any, ...]]:
+        keys = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 3 if group["amsgrad"] else 2]
+        return keys, (*group["betas"], group["eps"], 0)
 
 
 class Adam(_Adam, torch.optim.Adam):

@@ -1,33 +1,32 @@
 """What the fused optimizers share: all but their settings and the names of their states."""
 
+import weakref
 from collections.abc import Callable
-from functools import wraps
-from operator import attrgetter
+from functools import partial
+from itertools import chain
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from tadema_kernels.capture import is_capturing
-from tadema_kernels.lists import Column, Tensors
-from tadema_kernels.rules import Rule
-from tadema_kernels.step import Step
+from tadema_kernels import Step, is_capturing, rules
 
-from ..driven import Owner, outside_compiler
+from .._core.claim import Claim
+from .._core.engine import Averager, Engine
+from .._torch.steps import is_real_step, outside_compiler
 from ..ema import EMA
 from ..group import EMAGroup
-from ..joint import JointUpdate
-from ..step_hook import is_dummy_step, is_observed
-from .roster import Roster, all_params
+from .states import OptimizerStates, placed_like
 
 Group = dict[str, Any]
-_grad = attrgetter("grad")
+_grad, _params = attrgetter("grad"), itemgetter("params")
 _CPU = torch.device("cpu")
 
 
 class Fused(Optimizer):
-    _rule: Rule
+    _rule: rules.Rule
     _keeps_step = True
 
     def __init__(
@@ -38,33 +37,23 @@ class Fused(Optimizer):
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
+        self._start(ema, backend)
+
+    def _start(self, ema: EMA | EMAGroup | None, backend: str | None) -> None:
         # A GradScaler then hands over its scale and overflow flag, and need not sync. As in torch,
         # that is asked for, since Lightning refuses to clip the gradients of such an optimizer.
         self._step_supports_amp_scaling = _counts_on_device(self.defaults)
-        self._backend = backend
-        self._roster: Roster | None = None
-        self._captured: list[Roster] = []  # a CUDA graph may still advance their counts
-        self._claim = Owner(None)
+        self._backend, self._claim = backend, Claim(self)
+        self._states: OptimizerStates | None = None
+        self._captured: list[Tensor] = []  # counts that a CUDA graph may still advance
+        # What the states were gathered for. The first is in their guard, and is kept up to date.
+        self._containers: list[Any] = []
+        self._keys: list[list[str]] = []
+        self._count_device = _CPU
         self.ema = ema
 
-    @staticmethod
-    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
-        """torch's wrapper costs a third of a small step, so it runs only where it has a use."""
-        with_hooks = Optimizer.profile_hook_step(func)
-
-        @wraps(func)
-        def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            observed = args or kwargs or is_observed(self)  # a closure may register a hook
-            return (with_hooks if observed else func)(self, *args, **kwargs)
-
-        return step
-
-    def _state_keys(self, group: Group) -> list[str]:
-        """In the order of the rule's states."""
-        raise NotImplementedError
-
-    def _own_settings(self, group: Group) -> tuple[Any, ...]:
-        """The rule's four."""
+    def _rule_settings(self, group: Group) -> tuple[list[str], tuple[Any, ...]]:
+        """The keys of the rule's states, in its order, and its four settings."""
         raise NotImplementedError
 
     @property
@@ -74,18 +63,17 @@ class Fused(Optimizer):
 
     @ema.setter
     def ema(self, ema: EMA | EMAGroup | None) -> None:
-        if ema is not None and not isinstance(ema, EMA | EMAGroup):
+        if ema is not None and not isinstance(ema, Averager):
             raise TypeError(f"ema must be a tadema.EMA or EMAGroup, not a {type(ema).__name__}")
-        if ema is not None and ema._owner is not self._claim:
+        if ema is not None and ema._claim is not self._claim:
             ema._refuse_if_attached(
                 "give it only to the optimizer that steps last, or call ema.release() first"
             )
-        members = [ema] if isinstance(ema, EMA) else list(ema or ())
-        self._joint = JointUpdate(members, self._backend or (ema._backend if ema else None))
-        self._claim.release()
-        self._ema, self._claim = ema, Owner(self)
+        self._claim.remove()
+        self._ema, self._claim = ema, Claim(self)
+        self._engine: Engine | None = None
         if ema is not None:
-            ema._owner = self._claim
+            ema._claim = self._claim
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_ema": self.ema, "_backend": self._backend}
@@ -93,13 +81,12 @@ class Fused(Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Also the last part of `load_state_dict`."""
         super().__setstate__(state)
-        self._roster = None
         if "_ema" in state:
-            self._claim, self._captured = Owner(None), []
-            self.ema = state["_ema"]
+            self._start(state["_ema"], state["_backend"])
 
     def add_param_group(self, param_group: Group) -> None:
-        _refuse_differentiable({**self.defaults, **param_group})
+        if {**self.defaults, **param_group}.get("differentiable"):
+            raise ValueError(_NOT_DIFFERENTIABLE)
         if param_group.get("ema") is not None:  # ZeroRedundancyOptimizer copies keywords there
             raise ValueError(
                 "ema cannot be a group's option, nor that of an optimizer inside one that shards "
@@ -107,37 +94,16 @@ class Fused(Optimizer):
             )
         super().add_param_group(param_group)
 
-    def _settings(self, group: Group) -> tuple[Any, ...]:
-        _refuse_differentiable(group)
-        decoupled = group.get("decoupled_weight_decay", False)
-        common = (group["lr"], group["weight_decay"], decoupled, group["maximize"])
-        return *common, *self._own_settings(group)
+    def _gather(self, grads: tuple[Any, ...]) -> OptimizerStates:
+        self._states = OptimizerStates(self, grads, self._states)
+        return self._states
 
-    def _count_device(self, params: Tensors, found_inf: Tensor | None) -> torch.device:
-        """The counts are on the host, as long as the host can know them."""
-        home = params[0].device if params else _CPU
-        if self._roster is not None and self._roster.counts.device == home != _CPU:
-            return home
-        capturable = any(map(_counts_on_device, self.param_groups))
-        if is_capturing() and self._keeps_step and not capturable:
-            raise RuntimeError("a CUDA graph would freeze the step count; pass capturable=True")
-        if found_inf is not None:
-            return found_inf.device
-        return home if capturable else _CPU
-
-    def _current_roster(self, params: Tensors, grads: Column, found_inf: Tensor | None) -> Roster:
-        keys = [self._state_keys(group) for group in self.param_groups]
-        device, roster = self._count_device(params, found_inf), self._roster
-        if (
-            roster is None
-            or not roster.covers(grads)
-            or roster.keys != keys
-            or roster.counts.device != device
-            or not roster.holds(self, params)
-            or (self._joint.had_leftovers and not roster.stepped.states_fit())
-        ):
-            roster = self._roster = Roster(self, grads, keys, self._keeps_step, device, roster)
-        return roster
+    def _new_engine(self, ema: Averager | None) -> Engine:
+        gather = partial(Fused._gather, weakref.proxy(self))
+        if ema is None:
+            return Engine([], None, self._backend, gather)
+        own = ema._engine
+        return Engine(own.averages, own.model, self._backend or own.backend, gather)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """The optimizer's update and the EMA's, in one launch a device."""
@@ -145,50 +111,59 @@ class Fused(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             outside_compiler(self._step)
         else:
             self._step()
         return loss
 
     def _step(self) -> None:
-        groups = [self._settings(group) for group in self.param_groups]
+        keys, settings, capturable = [], [], False
+        for group in self.param_groups:
+            if group.get("differentiable"):
+                raise ValueError(_NOT_DIFFERENTIABLE)
+            own_keys, own = self._rule_settings(group)
+            decoupled = group.get("decoupled_weight_decay", False)
+            settings += [group["lr"], group["weight_decay"], decoupled, group["maximize"], *own]
+            keys.append(own_keys)
+            capturable |= bool(group.get("capturable") or group.get("fused"))
         scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         if not isinstance(found_inf, Tensor):  # a scaler gives 0 where there was no gradient
             found_inf = None
+        if capturing := is_capturing():
+            _check_capturable(settings, capturable or not self._keeps_step)
+        lists = list(map(_params, self.param_groups))
+        self._containers[:] = self.state, *lists
+        params = list(chain.from_iterable(lists))
+        grads = tuple(map(_grad, params))
+        if self._states is None or self._states.sharded:
+            grads = tuple(map(placed_like, grads, params))
+
+        # The counts are on the host, as long as the host can know them.
+        device = params[0].device if params else _CPU
+        if device != self._count_device or device == _CPU:
+            device = found_inf.device if found_inf is not None else device if capturable else _CPU
         if self._ema is not None and not self._claim:  # the EMA has been released
             self.ema = None
-        joint = self._joint
-        if self._ema is not None and not self.state and is_dummy_step():
-            joint = JointUpdate([], self._backend)
-        params = all_params(self)
-        grads = tuple(map(_grad, params))
-        roster = self._current_roster(params, grads, found_inf)
-        if is_capturing():
-            _refuse_host_tensors(groups)
-            self._captured.append(roster)
-        if not roster.stepped.params:
-            joint.run(found_inf)
-            return
-        grads = roster.gradients(grads)
-        step = Step(self._rule, groups, roster.counts, scale, found_inf)
-        if joint.run(found_inf, None, roster.stepped, grads, step):
-            roster.advance(grads, found_inf)
-        else:
-            self._step()  # `_current_roster` now sees the leftovers, and lays the states out anew
+        if self._engine is None or keys != self._keys or device != self._count_device:
+            self._engine, self._keys, self._count_device = self._new_engine(self._ema), keys, device
+        engine = self._engine if self.state or is_real_step() else self._new_engine(None)
+        step = partial(Step, self._rule, settings, scale, found_inf)
+        plan: Any = engine.update(found_inf, None, (grads,), step)
+        plan.optimizer.advance(grads, found_inf)
+        if capturing:
+            self._captured.append(plan.optimizer.counts)
 
 
-def _refuse_host_tensors(groups: list[tuple[Any, ...]]) -> None:
-    if any(isinstance(value, Tensor) and value.is_cpu for group in groups for value in group):
+_NOT_DIFFERENTIABLE = "differentiable=True is not supported: autograd cannot see into the kernel"
+
+
+def _check_capturable(settings: list[Any], counts_follow: bool) -> None:
+    if not counts_follow:
+        raise RuntimeError("a CUDA graph would freeze the step count; pass capturable=True")
+    if any(isinstance(value, Tensor) and value.is_cpu for value in settings):
         raise RuntimeError("a CUDA graph would freeze a learning rate in a CPU tensor; move it")
 
 
 def _counts_on_device(group: Group) -> bool:
     return bool(group.get("capturable") or group.get("fused"))
-
-
-def _refuse_differentiable(group: Group) -> None:
-    if group.get("differentiable"):
-        raise ValueError(
-            "differentiable=True is not supported: autograd cannot see into the kernel"
-        )

@@ -1,6 +1,6 @@
 """Choosing the decay after training: record a few averages, then synthesise any other."""
 
-from ..compat._extras import needs_extra
+from .._extras import needs_extra
 
 with needs_extra("posthoc"):
     from .profiles import profile

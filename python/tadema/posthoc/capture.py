@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tadema_kernels import whole
+
 from ..ema import EMA
-from .ranks import gathered, is_writer
+from .ranks import is_writer
 from .snapshot import Contents
 
 
@@ -48,7 +50,7 @@ def capture(members: Sequence[EMA]) -> Contents:
         if first != name:
             continue
         sources = [by_name[name] for by_name in shadows] if name in shadows[0] else [value]
-        kept = [_storable(whole) for whole in map(gathered, sources) if is_writer()]
+        kept = [_storable(tensor) for tensor in map(whole, sources) if is_writer()]
         # Copied and frozen tensors are the same in every average, and this is how they are known.
         same = all(torch.equal(kept[0], other) for other in kept[1:])
         contents.tensors[name] = kept[:1] if same else kept

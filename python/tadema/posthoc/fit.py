@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .profiles import FLOAT64, Average, shares, surviving
+from .profiles import FLOAT64, Weighting, shares, surviving
 
 _ROUNDING = 0.3  # the deviation of one stochastic rounding, in eps; rounding to nearest has less
 _TOTAL = 1e3  # how much more an interval's total share counts than its shape
@@ -34,7 +34,7 @@ def _solve(basis: Tensor, wanted: Tensor, noise: Tensor) -> Tensor:
     return solution[:, 0]
 
 
-def fit(recorded: Sequence[Average], steps: Sequence[int], target: Average, eps: float) -> Fit:
+def fit(recorded: Sequence[Weighting], steps: Sequence[int], target: Weighting, eps: float) -> Fit:
     """Fits `target` at the last of the snapshots' `steps`. `eps` is that of the averages' dtype."""
     logs = torch.stack([average.log_decays(steps[-1]) for average in recorded], 1)
     wanted = shares(target.log_decays(steps[-1]))

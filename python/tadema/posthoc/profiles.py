@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tadema_kernels.scalars import checked_count
+from tadema_kernels import checked_count
 
 from ..schedules import Schedule, as_schedule, is_built_in, weight_at
 
@@ -14,7 +14,7 @@ FLOAT64: dict[str, Any] = {"dtype": torch.float64, "device": "cpu"}
 
 
 @dataclass(frozen=True)
-class Average:
+class Weighting:
     """All that decides an average's profile."""
 
     schedule: Schedule
@@ -53,5 +53,5 @@ def shares(log_decays: Tensor) -> Tensor:
 
 def profile(decay: float | Schedule, steps: int, *, start_after: int = 0, every: int = 1) -> Tensor:
     """The shares, in an EMA after `steps` updates, of the initial weights and of each update's."""
-    average = Average(as_schedule(decay), start_after, every)
+    average = Weighting(as_schedule(decay), start_after, every)
     return shares(average.log_decays(checked_count("steps", steps, 0)))

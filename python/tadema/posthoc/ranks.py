@@ -16,11 +16,6 @@ def is_writer() -> bool:
     return not _is_distributed() or dist.get_rank() == 0
 
 
-def gathered(value: Any) -> Any:
-    """A DTensor made whole, which is a collective call, or anything else as it is."""
-    return value.full_tensor() if hasattr(value, "full_tensor") else value
-
-
 def on_writer(action: Callable[[], T]) -> T:
     """Runs `action` on rank 0. Every rank gets its result or its error, so that none hangs."""
     if not _is_distributed():

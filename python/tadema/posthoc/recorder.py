@@ -3,25 +3,26 @@
 import json
 import os
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from tadema_kernels.scalars import checked_count
+from tadema_kernels import checked_count
 
 from ..group import EMAGroup
 from ..schedules import is_built_in
 from . import snapshot
 from .capture import capture
 from .folder import listing, new_branch, path_of
-from .profiles import Average
+from .profiles import Weighting
 from .ranks import on_writer
 
 _RESUME = "save recorder.state_dict() and resume with recorder.load_state_dict()"
 
 
-def _recordable(group: EMAGroup) -> list[Average]:
+def _recordable(group: EMAGroup) -> list[Weighting]:
     schedules = [member.schedule for member in group]
     if not all(map(is_built_in, schedules)):
         raise ValueError("a snapshot cannot describe a callable; record tadema.schedules only")
@@ -37,8 +38,7 @@ class Recorder:
     """
 
     _step: int | Tensor  # the group's at the last call; a tensor if that did not read it
-    _ceiling: int  # at least `_step`
-    _writes = (-1, -1)  # the timeline's two tallies at the last call
+    _seen = (-1, -1)  # the clock's `jumps` and `count` at the last call
 
     def __init__(
         self, group: EMAGroup, folder: str | os.PathLike[str], interval: int = 1000
@@ -61,22 +61,16 @@ class Recorder:
         self._branch: str | None = None
         self._must_load = False
 
-    def _note(self, step: int | Tensor, ceiling: int | None = None) -> None:
-        timeline = self.group[0]._timeline
-        self._step, self._ceiling = step, int(step) if ceiling is None else ceiling
-        self._writes = timeline.writes, timeline.host_writes
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in ("_averages", "_seen")}
 
-    def _bound(self) -> int | None:
-        """A number that the step has not passed, if at most one update came since the last call.
+    @cached_property
+    def _averages(self) -> list[Weighting]:
+        return _recordable(self.group)
 
-        A scaler may have skipped that update, and only the device knows.
-        """
-        first = self.group[0]
-        writes, host_writes = self._writes
-        updates = first._timeline.writes - writes
-        if first._timeline.host_writes != host_writes or updates > 1:
-            return None
-        return self._ceiling + updates if first._shadows.captured is None else None
+    def _note(self, step: int | Tensor) -> None:
+        clock = self.group[0]._clock
+        self._step, self._seen = step, (clock.jumps, clock.count)
 
     def _is_due(self, step: int) -> bool:
         due = max(self._averages[0].start_after, step - step % self.interval)
@@ -109,10 +103,12 @@ class Recorder:
 
     def record(self) -> None:
         """Call this after every update. It takes a snapshot if one is due."""
-        bound = self._bound()
-        if bound is not None and not self._must_load and not self._is_due(bound):
+        clock, (jumps, count) = self.group[0]._clock, self._seen
+        # Under a scaler only the device knows the step, but the clock's count is at least that.
+        in_step = clock.jumps == jumps and clock.count - count <= 1 and clock.captured is None
+        if in_step and not self._must_load and not self._is_due(clock.count):
             self._check_schedules()
-            return self._note(self.group[0]._timeline.unread_step(), bound)
+            return self._note(clock.unread())
         step = self._checked_step()
         self._note(step)
         if self._is_due(step):

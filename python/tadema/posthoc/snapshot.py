@@ -14,12 +14,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from tadema_kernels.scalars import checked_count
+from tadema_kernels import checked_count
 
-from ..checkpoint import decode_schedule, encode_schedule
+from .._weights.checkpoint import decode_schedule, encode_schedule
 from ..schedules import Uniform
 from .files import atomically
-from .profiles import Average
+from .profiles import Weighting
 
 FORMAT_VERSION = 1
 _KEY = "tadema.posthoc"
@@ -45,7 +45,7 @@ class Snapshot:
     path: Path
     step: int
     history: History
-    averages: list[Average]
+    averages: list[Weighting]
     layout: Layout
     keys: dict[str, list[str]]  # by name, the stored tensor of each average
     shapes: dict[str, list[int]]
@@ -55,14 +55,14 @@ class Snapshot:
         return len(set(self.keys[name])) == 1
 
 
-def encode_averages(averages: Sequence[Average]) -> list[dict[str, Any]]:
+def encode_averages(averages: Sequence[Weighting]) -> list[dict[str, Any]]:
     return [{**vars(each), "schedule": encode_schedule(each.schedule)} for each in averages]
 
 
-def decode_average(saved: Mapping[str, Any]) -> Average:
+def decode_average(saved: Mapping[str, Any]) -> Weighting:
     """Also takes an EMA's checkpoint."""
     schedule = decode_schedule(saved["schedule"], Uniform())
-    return Average(schedule, saved["start_after"], saved["every"])
+    return Weighting(schedule, saved["start_after"], saved["every"])
 
 
 def decode_history(saved: Any) -> History:
@@ -85,7 +85,7 @@ def _pack_others(others: dict[str, Any]) -> Tensor:
     return torch.frombuffer(bytearray(buffer.getvalue()), dtype=torch.uint8)
 
 
-def write(path: Path, history: History, averages: Sequence[Average], contents: Contents) -> None:
+def write(path: Path, history: History, averages: Sequence[Weighting], contents: Contents) -> None:
     tensors = {
         f"{i if len(copies) > 1 else 'all'}/{name}": tensor
         for name, copies in contents.tensors.items()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from tadema_kernels.scalars import checked_count, checked_number
+from tadema_kernels import checked_count, checked_number
 
 from ..schedules import PowerFunction, Schedule, as_schedule
 from .capture import is_dense

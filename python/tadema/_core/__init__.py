@@ -1,0 +1,1 @@
+"""The one update: clocks, averages, and the engine that launches them."""

@@ -1,0 +1,181 @@
+"""The one update, behind an EMA, a group and a fused optimizer, and who may call it."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from tadema_kernels import Link, Rate, Step, is_capturing, tick
+
+from .._model.tensors import Model, ModelLink
+from .._torch.steps import outside_compiler
+from .._weights.interrupts import uninterrupted
+from .._weights.receiver import Receiver
+from .average import Average
+from .claim import Claim, after_each_step
+from .plan import Plan
+
+
+def refuse_inside_applied(average: Average, action: str) -> None:
+    if average.applied:
+        raise RuntimeError(
+            f"{action} inside applied() is refused: the model holds the average there, and "
+            "gets its live weights back when the block ends"
+        )
+
+
+class Engine:
+    """Updates some averages of one model. With `optimizer`, as in `Plan`, it takes a step too."""
+
+    def __init__(
+        self,
+        averages: Sequence[Average],
+        model: ModelLink | None,
+        backend: str | None,
+        optimizer: Callable[..., Any] | None = None,
+    ) -> None:
+        self.averages, self.model, self.backend = averages, model, backend
+        self._optimizer = optimizer
+        self.link = self._new_link(model)
+        self._other: tuple[ModelLink, Link[Plan]] | None = None
+
+    def _new_link(self, model: ModelLink | None) -> Link[Plan]:
+        link = Link(partial(Plan, self.averages, model, self.backend, self._optimizer))
+        for average in self.averages:
+            average.links.add(link)
+        return link
+
+    def link_of(self, model: ModelLink) -> tuple[ModelLink, Link[Plan]]:
+        """For the engine's own model, or one that stands in for it."""
+        if self.model is not None and model.is_of(self.model):
+            return self.model, self.link
+        if self._other is None or not model.is_of(self._other[0]):
+            self._other = model, self._new_link(model)
+        return self._other
+
+    def update(
+        self,
+        skip: Tensor | None = None,
+        stand_in: Model | None = None,
+        grads: tuple[Any, ...] = (),
+        step: Callable[[Tensor], Step] | None = None,
+    ) -> Plan | None:
+        """Takes the rates, brings every link up to date, launches, and advances the clocks.
+
+        All that can raise comes before the first write. The averages rest if `skip` is nonzero.
+        """
+        averages, model, link = self.averages, self.model, self.link
+        if stand_in is not None:
+            model, link = self.link_of(ModelLink(stand_in))
+        capturing = on_device = is_capturing()
+        goes, weights, count, feeds = True, [], 0, False
+        for average in averages:
+            if average.applied:
+                refuse_inside_applied(average, "an update")
+            if average.lent:
+                average.take_back()
+            on_device = on_device or average.clock.on_device
+        if on_device or skip is not None:
+            on_device, goes = self._choose_counter(skip, capturing)
+        for average in averages:
+            clock = average.clock
+            weights.append(clock.weight() if goes and not on_device else 0.0)
+            if clock.count >= count:
+                count = clock.count + 1
+            if clock.timing.sync_every and goes and not on_device and clock.sync_rate():
+                feeds = True
+        rate = Rate(tuple(weights), count)
+
+        plan, feeds = None, feeds or on_device or rate.writes
+        if feeds or step is not None:
+            plan = link.current(grads)
+            for average in averages:
+                if average.target is not None and feeds:
+                    average.target.current()
+            if on_device:
+                device = averages[0].first.device
+                rate = tick([a.clock.wind(device, capturing) for a in averages], skip, self.backend)
+            own_step = None if step is None else step(plan.optimizer.counts)
+            for table, columns in plan.tables:
+                table.launch(rate if columns is None else rate.select(columns), grads, own_step)
+                own_step = None
+
+        for average in averages if goes else ():
+            clock, average.source = average.clock, model
+            if average.target is not None and feeds:
+                average.target.write()
+            if capturing:
+                clock.captured = model
+            if clock.timing.sync_every and (sync := clock.sync_rate(skip)):
+                uninterrupted(partial(_sync, average, sync))
+            else:
+                clock.count += 1
+        return plan
+
+    def _choose_counter(self, skip: Tensor | None, capturing: bool) -> tuple[bool, bool]:
+        """Whether the device counts this update, and if not, whether the update happens."""
+        for average in self.averages if capturing else ():
+            average.check_capturable()
+        if all(a.clock.can_count_on(self.averages[0].first.device) for a in self.averages):
+            return bool(self.averages), True
+        if capturing:
+            raise RuntimeError(
+                "a CUDA graph would freeze the decay of a plain callable; "
+                "use a schedule from tadema.schedules"
+            )
+        for average in self.averages:
+            average.clock.to_host()
+        return False, skip is None or not skip.item()
+
+
+def _sync(average: Average, rate: Rate) -> None:
+    if average.syncer is None or average.syncer.model is not average.source:
+        average.syncer = Receiver(average, average.source, "the model")
+    average.syncer.current()
+    average.syncer.write(rate)
+    average.clock.count += 1
+
+
+class Averager:
+    """What EMA and EMAGroup share. The user makes their updates, unless something has a claim."""
+
+    _engine: Engine
+    _claim: Claim | None = None
+
+    @property
+    def attached(self) -> bool:
+        """Whether something else makes the updates, so that `update()` must not be called."""
+        return bool(self._claim)
+
+    def _refuse_if_attached(self, remedy: str) -> None:
+        if self._claim:
+            raise RuntimeError(
+                f"this average is already updated by {self._claim}, so each step would count "
+                f"twice; {remedy}"
+            )
+
+    def update(self, model: Model | None = None) -> None:
+        """Moves the average towards the model. Another `model` is paired with it by name."""
+        if is_dynamo_compiling():
+            return outside_compiler(self.update, model)
+        if self._claim is not None:
+            self._refuse_if_attached("remove this call to update()")
+        self._engine.update(None, model)
+
+    def attach(self, optimizer: torch.optim.Optimizer) -> Claim:
+        """Updates after each real step of `optimizer`, until `remove()` is called on the result."""
+        self._refuse_if_attached("of several optimizers, attach only the one that steps last")
+        self._claim = after_each_step(optimizer, self._engine.update)
+        return self._claim
+
+    def release(self) -> None:
+        """Frees it from its optimizer, and from CUDA graphs, which must not replay again."""
+        if self._claim is not None and not isinstance(self._claim.holder(), Averager):
+            self._claim.remove()
+        for average in self._engine.averages:
+            if average.clock.captured is not None:
+                average.clock.captured = None
+                average.clock.read()  # the replays that the host has not counted

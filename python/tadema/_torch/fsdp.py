@@ -1,0 +1,78 @@
+"""Where FSDP2 keeps its sharded parameters, and the sharding schemes that cannot be averaged."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+
+def managed_slots() -> dict[int, dict[str, tuple[Any, Any]]]:
+    """By a module's id, then a parameter's key: the module that shards it, and FSDP2's record.
+
+    After a forward pass the parameter's own slot may hold a temporary full tensor. FSDP2 has no
+    public way to the DTensor then, nor from a submodule to the ancestor that shards it.
+    """
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp is None:
+        return {}
+    slots: dict[int, dict[str, tuple[Any, Any]]] = {}
+    for root in list(sys.modules["torch.distributed._composable_state"]._module_state_mapping):
+        if not isinstance(root, fsdp.FSDPModule):
+            continue
+        state = root._get_fsdp_state()
+        groups = getattr(state, "_fsdp_param_groups", None)  # torch 2.11 has at most one
+        for group in filter(None, [state._fsdp_param_group] if groups is None else groups):
+            for record in group.fsdp_params:
+                info = record._module_info
+                modules = (info.module, *info.shared_modules)
+                for module, key in zip(
+                    modules, (info.param_name, *info.shared_param_names), strict=True
+                ):
+                    slots.setdefault(id(module), {})[key] = (root, record)
+    return slots
+
+
+def slot_of(record: Any) -> tuple[dict[str, Any], str]:
+    return vars(record), "sharded_param"
+
+
+def managed_tensors() -> dict[int, tuple[Any, Any]]:
+    """`managed_slots` by the id of each parameter, and of its temporary full stand-in."""
+    forms = ("sharded_param", "_unsharded_param", "_sharded_post_forward_param")
+    return {
+        id(tensor): (root, record)
+        for records in managed_slots().values()
+        for root, record in records.values()
+        for form in forms
+        if (tensor := vars(record).get(form)) is not None
+    }
+
+
+_FSDP1 = (
+    "is managed by FSDP1 (FullyShardedDataParallel), whose flat buffers hide which part of a "
+    "parameter each rank has; use FSDP2 (torch.distributed.fsdp.fully_shard)"
+)
+
+
+def refuse_flattened(modules: Sequence[nn.Module], prefixes: Sequence[str]) -> None:
+    if "torch.distributed.fsdp" not in sys.modules:
+        return
+    for module, prefix in zip(modules, prefixes, strict=True):
+        if (
+            vars(module).get("_fsdp_use_orig_params") is False
+            or "_fsdp_wrapped_module" in module._modules
+        ):
+            raise TypeError(f"{prefix[:-1] or 'the model'} {_FSDP1}")
+
+
+def refuse_partitioned(tensors: Sequence[Tensor], names: Sequence[str]) -> None:
+    for tensor, name in zip(tensors, names, strict=True):
+        if hasattr(tensor, "_fsdp_flattened"):
+            raise TypeError(f"{name!r} in the model {_FSDP1}")
+        if hasattr(tensor, "ds_id"):
+            raise TypeError(
+                f"{name!r} in the model is partitioned by DeepSpeed ZeRO-3, which leaves it empty "
+                "between its uses; use ZeRO-2, FSDP2, or tadema.compat.diffusers.EMAModel, which "
+                "gathers it"
+            )

@@ -1,0 +1,64 @@
+"""The dicts in which modules keep their tensors and submodules, and what is special in them."""
+
+from collections.abc import Iterable
+from operator import attrgetter
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import parametrizations
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+
+parameters_of, buffers_of, children_of = map(attrgetter, ("_parameters", "_buffers", "_modules"))
+unsaved_buffers_of = attrgetter("_non_persistent_buffers_set")
+_WRAPPER_KEYS = frozenset({"module", "_orig_mod", "_checkpoint_wrapped_module"})
+_SPECTRAL_PARAMETRIZATION = getattr(parametrizations, "_SpectralNorm", ())
+
+
+def _leads_to_wrapped(module: nn.Module | None, key: str) -> bool:
+    if key == "module":
+        return isinstance(module, DistributedDataParallel | nn.DataParallel)
+    return key in _WRAPPER_KEYS
+
+
+def list_modules(module: Any, prefix: str, modules: list[nn.Module], prefixes: list[str]) -> None:
+    """Appends a module and its descendants, once for each way to them. Wrappers add no name."""
+    modules.append(module)
+    prefixes.append(prefix)
+    for key, child in module._modules.items():
+        if child is not None:
+            unnamed = key in _WRAPPER_KEYS and _leads_to_wrapped(module, key)
+            list_modules(child, prefix if unnamed else f"{prefix}{key}.", modules, prefixes)
+
+
+def plain_names(model: nn.Module, names: Iterable[str]) -> list[str]:
+    """State-dict keys as they would be without DDP, compile and checkpoint wrappers."""
+    return [_plain_name(model, n) if "module" in n or "_orig_mod" in n else n for n in names]
+
+
+def _plain_name(model: nn.Module, name: str) -> str:
+    module: nn.Module | None = model
+    kept = []
+    for key in name.split("."):
+        if not _leads_to_wrapped(module, key):
+            kept.append(key)
+        module = module._modules[key] if module is not None and key in module._modules else None
+    return ".".join(kept)
+
+
+def tree_leaves(tree: Any) -> list[Any]:
+    from torch.utils import _pytree
+
+    return _pytree.tree_leaves(tree)
+
+
+def exact_buffers(module: nn.Module) -> list[str]:
+    """Spectral norm's vectors must keep length 1, and a pruning mask must stay 0 or 1."""
+    keys = ["_u", "_v"] if isinstance(module, _SPECTRAL_PARAMETRIZATION) else []
+    for hook in module._forward_pre_hooks.values():
+        if isinstance(hook, SpectralNorm):
+            keys += [f"{hook.name}_u", f"{hook.name}_v"]
+        elif isinstance(hook, BasePruningMethod):
+            keys.append(f"{hook._tensor_name}_mask")
+    return keys

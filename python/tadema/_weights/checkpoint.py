@@ -1,0 +1,113 @@
+"""The checkpoint format (docs/checkpoints.md). Every release reads all the earlier versions."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from torch import Tensor
+
+from tadema_kernels import checked_count
+
+from .._core.clock import Timing
+from .._model.pairing import listed
+from ..schedules import BUILT_IN, Schedule, is_built_in
+
+FORMAT_VERSION = 1
+_TIMING_KEYS = ("start_after", "every", "sync_every")
+_CUSTOM = "custom"
+_IN_PLACE = (
+    ". If it came through torch.distributed.checkpoint, which loads only the keys that the EMA "
+    "has, build the EMA with the same kind of schedule and the same parameters unfrozen"
+)
+
+
+def encode_schedule(schedule: Any) -> dict[str, Any]:
+    if is_built_in(schedule):
+        return {
+            "name": type(schedule).__name__,
+            **{f.name: vars(schedule)[f.name] for f in fields(schedule)},
+        }
+    return {"name": _CUSTOM}
+
+
+def decode_schedule(saved: Any, current: Schedule) -> Schedule:
+    name = saved.get("name") if isinstance(saved, Mapping) else None
+    if name == _CUSTOM:
+        if is_built_in(current):
+            raise ValueError(
+                "the checkpoint's schedule was a callable, which is not saved; "
+                "build the EMA with that callable again before loading"
+            )
+        return current
+    if not isinstance(name, str) or name not in BUILT_IN:
+        raise ValueError(f"the checkpoint has an unknown schedule: {saved!r:.100}")
+    settings = [field.name for field in fields(BUILT_IN[name])]
+    _require_keys(saved, settings, f"the checkpoint's {name} schedule", _IN_PLACE)
+    return BUILT_IN[name](**{key: saved[key] for key in settings})
+
+
+def _require_keys(saved: Mapping[str, Any], keys: Any, what: str, hint: str = "") -> None:
+    missing = [key for key in keys if key not in saved]
+    if missing:
+        raise ValueError(f"{what} is incomplete: it lacks {listed(missing)}{hint}")
+
+
+def _check_version(state: Any) -> None:
+    if not isinstance(state, Mapping):
+        raise TypeError(f"expected the dict from EMA.state_dict(), not a {type(state).__name__}")
+    if "format_version" not in state:
+        raise ValueError(
+            "this is not a checkpoint from EMA.state_dict(): it has no 'format_version' among its "
+            f"keys ({listed(state)}). Model weights load into the model, before the EMA is built"
+        )
+    version = checked_count("the checkpoint's format_version", state["format_version"], 1)
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"the checkpoint has format version {version}, newer than the {FORMAT_VERSION} that "
+            "this release reads; upgrade tadema"
+        )
+
+
+def encode(step: int, timing: Timing, shadows: Mapping[str, Tensor]) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "step": step,
+        "schedule": encode_schedule(timing.schedule),
+        **{key: getattr(timing, key) for key in _TIMING_KEYS},
+        "count": len(shadows),
+        "shadows": dict(shadows),
+    }
+
+
+def decode(state: Any, current: Schedule) -> tuple[int, Timing, Mapping[str, Tensor]]:
+    """The checked step, timing and shadows of a checkpoint."""
+    _check_version(state)
+    if "members" in state:
+        raise ValueError("this is an EMAGroup's checkpoint; load one of its 'members' into an EMA")
+    _require_keys(state, ("step", "schedule", *_TIMING_KEYS, "count", "shadows"), "the checkpoint")
+    if not isinstance(state["shadows"], Mapping):
+        raise TypeError("the checkpoint's 'shadows' is not a dict of tensors by name")
+    schedule = decode_schedule(state["schedule"], current)
+    timing = Timing(schedule, *(state[key] for key in _TIMING_KEYS))
+    return checked_count("the checkpoint's step", state["step"], 0), timing, state["shadows"]
+
+
+def check_count(state: Mapping[str, Any]) -> None:
+    if len(state["shadows"]) != state["count"]:
+        found = f"{len(state['shadows'])} of its {state['count']!r} tensors"
+        raise ValueError(f"the checkpoint is incomplete: it has {found}{_IN_PLACE}")
+
+
+def encode_group(members: list[dict[str, Any]]) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, "members": {str(i): m for i, m in enumerate(members)}}
+
+
+def decode_group(state: Any, size: int) -> list[Any]:
+    """The members' own checkpoints, in order."""
+    _check_version(state)
+    members = state.get("members")
+    if not isinstance(members, Mapping):
+        raise ValueError("the checkpoint has no 'members'; a single EMA's loads into group[i]")
+    if set(members) != set(map(str, range(size))):
+        raise ValueError(f"the group has {size} averages, but the checkpoint has {listed(members)}")
+    return [members[str(i)] for i in range(size)]

@@ -1,0 +1,1 @@
+"""The kernels on each kind of device, and the choice between them."""

@@ -1,0 +1,160 @@
+"""The update in plain PyTorch, for any layout and device. The kernels' averages match it
+bit for bit.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..rate import WORD, Rate, scramble
+from ..scalars import Scalar, where
+from ..step import SETTINGS, Step
+
+# Temporaries are at most this many elements: few enough for a CPU's cache, and enough on an
+# accelerator to cover the cost of a launch.
+_CPU_PIECE, _ACCELERATOR_PIECE = 1 << 16, 1 << 21
+
+
+def _split(tensors: list[Tensor], limit: int) -> Iterator[list[Tensor]]:
+    lead = tensors[0]
+    if lead.numel() <= limit:
+        yield tensors
+    elif len(lead) == 1:
+        yield from _split([tensor[0] for tensor in tensors], limit)
+    else:
+        rows = max(1, limit // lead[0].numel())
+        for start in range(0, len(lead), rows):
+            yield from _split([tensor[start : start + rows] for tensor in tensors], limit)
+
+
+def pieces(*tensors: Tensor, limit: int | None = None) -> Iterator[list[Tensor]]:
+    """Matching views, never 0-d, that cover the tensors in the order of the first one's memory."""
+    # torch would take a stride that differs on a dimension of size 1 for a partial overlap.
+    tensors = tuple(tensor.squeeze() for tensor in tensors)
+    lead = tensors[0]
+    order = sorted(range(lead.dim()), key=lead.stride, reverse=True)
+    # Only a copy gets here with an expanded destination, which torch refuses to write whole.
+    once = (None, *(slice(1 if lead.stride(dim) == 0 else None) for dim in order))
+    limit = limit or (_CPU_PIECE if lead.is_cpu else _ACCELERATOR_PIECE)
+    return _split([tensor.permute(order)[once] for tensor in tensors], limit)
+
+
+def _reals(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def _write(target: Tensor, new: Tensor, condition: Scalar) -> None:
+    """`new` may be complex numbers as `_reals` gives them."""
+    if target.is_complex() and not new.is_complex():
+        new = torch.view_as_complex(new.contiguous())
+    target.copy_(where(condition, new, target))
+
+
+def _noise(key: Scalar, first: int, like: Tensor) -> Tensor:
+    elements = torch.arange(first, first + like.numel(), device=like.device).view(like.shape)
+    x = key + (elements & WORD) * 0x9E3779B1 & WORD
+    noise: Tensor = ((x ^ x >> 15) * 0x85EBCA6B & WORD) >> 16
+    return noise.int()
+
+
+def _round_stochastically(x: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
+    limits = torch.finfo(dtype)
+    dropped = 16 if dtype == torch.bfloat16 else 13
+    magnitude = x.abs()
+    # fp16's subnormals are spaced as its first normal numbers are, so they are rounded there.
+    lift: Scalar = 0.0
+    if dtype == torch.float16:
+        lift = (magnitude < limits.tiny).float() * limits.tiny
+    bits = (magnitude + lift).view(torch.int32) + (noise >> 16 - dropped) >> dropped << dropped
+    rounded = (bits.view(torch.float32) - lift).copysign(x)
+    return torch.where(magnitude <= limits.max, rounded, x).to(dtype)
+
+
+def _averaged(shadow: Tensor, param: Tensor, weight: Scalar, key: Scalar, first: int) -> Tensor:
+    s = shadow.to(param.dtype)
+    from_param = weight > 0.5
+    moved = where(from_param, param, s) + where(from_param, weight - 1, weight) * (param - s)
+    result = torch.where(moved.isfinite(), moved, param)
+    if shadow.itemsize == 2:
+        return _round_stochastically(result, shadow.dtype, _noise(key, first, result))
+    return result
+
+
+def _updated(shadow: Tensor, param: Tensor, weight: Scalar, key: Scalar, first: int) -> Tensor:
+    wide = param.to(torch.float64 if shadow.dtype == torch.float64 else torch.float32)
+    if not isinstance(weight, Tensor) and weight == 1:
+        return wide.to(shadow.dtype)
+    averaged = _averaged(shadow, wide, weight, key, first)
+    if isinstance(weight, Tensor):
+        return torch.where(weight == 1, wide.to(shadow.dtype), averaged)
+    return averaged
+
+
+@torch.inference_mode()
+def update_pair(shadow: Tensor, param: Tensor, rate: Rate, index: int, copied: bool) -> None:
+    """Updates one checked pair. `index` is its place in the list, which keys the noise."""
+    weight, key = rate.resolve(shadow.device)
+    key = scramble(key ^ index)
+    writes = weight > 0
+    if copied or not (shadow.is_floating_point() or shadow.is_complex()):
+        weight = 1.0
+    only_copies = shadow.dtype == param.dtype and not isinstance(weight, Tensor) and weight == 1
+    first = 0
+    for target, source in pieces(shadow, param):
+        new = source.to(target.device)
+        if not only_copies:
+            new = _updated(_reals(target), _reals(new), weight, key, first)
+            first += new.numel()
+        _write(target, new, writes)
+
+
+def update_opaque(shadow: Tensor, param: Tensor, rate: Rate, index: int, copied: bool) -> None:
+    """`update_pair` for tensors whose values only their own operators can reach."""
+    weight, key = rate.resolve(shadow.device)
+    is_real = shadow.is_floating_point() or shadow.is_complex()
+    if copied or not is_real or shadow.layout != torch.strided or rate.weights == (1,):
+        shadow.copy_(param)
+        return
+    wide = torch.float32 if shadow.itemsize < 4 else shadow.dtype
+    old, new = shadow.to(wide), param.to(wide)
+    moved = old + weight * (new - old)
+    if wide != shadow.dtype:  # noise of half a step either way makes the rounding unbiased
+        spacing = moved.abs().log2().floor().exp2() * torch.finfo(shadow.dtype).eps
+        moved = torch.where(
+            old == new, old, moved + spacing * (scramble(key ^ index) / 2**32 - 0.5)
+        )
+    shadow.copy_(torch.where(moved.isfinite(), moved, new))
+
+
+def _on(value: Scalar, device: torch.device) -> Scalar:
+    if not isinstance(value, Tensor):
+        return value
+    return value.item() if value.is_cpu else value.reshape(()).to(device).double()
+
+
+@torch.inference_mode()
+def step_tensor(
+    step: Step, group: int, slot: int, param: Tensor, grad: Tensor, *states: Tensor
+) -> None:
+    """The optimizer's step for one checked parameter."""
+    settings = step.settings[group * SETTINGS :][:SETTINGS]
+    values = (step.counts[slot] + 1, step.grad_scale, step.found_inf, *settings)
+    count, scale, found_inf, lr, decay, decoupled, maximize, *own = (
+        _on(value, param.device) for value in values
+    )
+    goes = found_inf is None or found_inf == 0
+    real = torch.float64 if _reals(param).dtype == torch.float64 else torch.float32
+    for parts in pieces(param, grad, *states):
+        p, plain, *wide = (_reals(part).to(real) for part in parts)
+        if scale is not None:
+            plain = plain * (1 / scale)
+            _write(parts[1], plain, goes)
+        g = -plain if maximize else plain
+        if decoupled:
+            p = (1 - lr * decay) * p
+        else:
+            g = where(decay != 0, g + decay * p, g)
+        direction = step.rule(g, wide, own, count)
+        for target, new in zip([parts[0], *parts[2:]], [p - lr * direction, *wide], strict=True):
+            _write(target, new, goes)
