@@ -1,20 +1,15 @@
 """Which of a model's tensors an EMA tracks."""
 
 from collections.abc import Callable, Collection, Iterable
-from fnmatch import fnmatchcase
 
 from tadema_kernels import is_strided
 
 from .pairing import listed, pair_by_name
+from .patterns import Patterns
 from .tensors import ModelTensors
 
 Include = str | Iterable[str] | Callable[[str], bool] | None
 BUFFER_MODES = ("average", "copy", "ignore")
-
-
-def _matches(name: str, pattern: str) -> bool:
-    """A glob on the whole name, or the name of a submodule."""
-    return fnmatchcase(name, pattern) or name.startswith(f"{pattern}.")
 
 
 class Selection:
@@ -29,11 +24,6 @@ class Selection:
         self.buffers, self.trainable_only = buffers, trainable_only
         self.include: list[str] | Callable[[str], bool] | None = include
 
-    def _includes(self, name: str) -> bool:
-        if isinstance(self.include, list):
-            return any(_matches(name, pattern) for pattern in self.include)
-        return self.include is None or bool(self.include(name))
-
     def _admitted(self, model: ModelTensors, places: Iterable[int]) -> list[int]:
         """Those that the filters other than `trainable_only` let through."""
         ignored = model.buffers
@@ -42,7 +32,8 @@ class Selection:
         places = [i for i in places if i not in ignored] if ignored else list(places)
         if self.include is None:
             return places
-        return [i for i in places if any(map(self._includes, model.names_of(i)))]
+        includes = self.include if callable(self.include) else Patterns(self.include).matching
+        return [i for i in places if any(map(includes, model.names_of(i)))]
 
     def copied(self, model: ModelTensors) -> set[int]:
         """The places that are copied rather than averaged."""
@@ -52,10 +43,11 @@ class Selection:
         """The places to track, and those that wait to be trained. Raises if a filter is empty."""
         if not model.names:
             raise ValueError("there is no tensor to average; was the iterator already used up?")
-        for pattern in self.include if isinstance(self.include, list) else ():
-            if not any(_matches(name, pattern) for name in model.index):
+        if isinstance(self.include, list):
+            used = set().union(*map(Patterns(self.include).matching, model.index))
+            if unused := [pattern for pattern in self.include if pattern not in used]:
                 raise ValueError(
-                    f"include pattern {pattern!r} matches none of {listed(model.index)}"
+                    f"include pattern {unused[0]!r} matches none of {listed(model.index)}"
                 )
         chosen, waiting = self._admitted(model, range(len(model.names))), []
         if self.trainable_only:
