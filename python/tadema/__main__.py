@@ -6,6 +6,7 @@
 import argparse
 import sys
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -70,7 +71,9 @@ def _schedule_from(words: list[str]) -> schedules.Schedule:
 
 def _synthesize(source: str, output: str, schedule: list[str] | None = None, **rest: Any) -> None:
     from . import posthoc  # it needs an extra
+    from .posthoc.folder import check_output
 
+    check_output(Path(output))  # before the work
     result = posthoc.synthesize(source, _schedule_from(schedule) if schedule else None, **rest)
     result.save(output)
     print(f"wrote {output}: {result}")

@@ -48,6 +48,7 @@ class Clock:
         self.on_device = False
         self.captured: Any = None  # the model whose update a CUDA graph replays
         self.jumps = 0  # how often `count` has been set
+        self.restarts = 0  # how often by a reset or a load
         self._base = 0  # with the count on the device, what that adds to
         self._words: Any = None
         self.set_timing(timing)
@@ -94,6 +95,7 @@ class Clock:
         if self.on_device:
             self._words[0].fill_(count - self._base)  # in place: a graph may hold its address
         self.count, self.jumps, self._decays_left = count, self.jumps + 1, 0
+        self.restarts += 1
 
     def can_count_on(self, device: torch.device) -> bool:
         """For an average on the CPU the host waits anyway, and skips more by knowing the count."""

@@ -9,7 +9,6 @@ from torch import Tensor
 from tadema_kernels import whole
 
 from ..ema import EMA
-from .ranks import is_writer
 from .snapshot import Contents
 
 
@@ -32,8 +31,8 @@ def _exports(value: Any, shadow: Tensor) -> bool:
     return torch.equal(value, rounded) or torch.allclose(value, rounded, 0, 0, equal_nan=True)
 
 
-def capture(members: Sequence[EMA]) -> Contents:
-    """Every rank calls this. Only the writer's result holds the tensors."""
+def capture(members: Sequence[EMA], writes: bool) -> Contents:
+    """Shards are gathered from every rank. Only for one that `writes` are the tensors kept."""
     state = members[0].averaged_state_dict()  # for the names, dtypes, ties and untracked values
     shadows: list[Mapping[str, Any]] = [member.shadows for member in members]
     if not all(_exports(state.get(name), shadow) for name, shadow in shadows[0].items()):
@@ -50,7 +49,7 @@ def capture(members: Sequence[EMA]) -> Contents:
         if first != name:
             continue
         sources = [by_name[name] for by_name in shadows] if name in shadows[0] else [value]
-        kept = [_storable(tensor) for tensor in map(whole, sources) if is_writer()]
+        kept = [_storable(tensor) for tensor in map(whole, sources) if writes]
         # Copied and frozen tensors are the same in every average, and this is how they are known.
         same = all(torch.equal(kept[0], other) for other in kept[1:])
         contents.tensors[name] = kept[:1] if same else kept

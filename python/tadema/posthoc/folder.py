@@ -4,12 +4,12 @@ Each start or resumption writes a branch of its own, so none overwrites another'
 lists the branches that led to it, which leaves out whatever a resumed run went back on.
 """
 
+import os
 import re
 import secrets
 from pathlib import Path
 
 from . import snapshot
-from .files import PARTIAL
 from .snapshot import Snapshot
 
 _NAME = re.compile(r"run-((\d+)-[0-9a-f]+)-step-(\d+)\.safetensors")
@@ -26,10 +26,19 @@ def listing(folder: Path) -> list[tuple[int, int, str]]:
 
 
 def new_branch(folder: Path) -> str:
-    for leftover in folder.glob(f"run-*.safetensors{PARTIAL}"):  # of a killed run
-        leftover.unlink()
     number = 1 + max((number for number, _, _ in listing(folder)), default=0)
     return f"{number:03d}-{secrets.token_hex(4)}"  # unique even if files are moved or deleted
+
+
+def check_output(path: Path) -> None:
+    """Refuses to write over a snapshot of any run, however its path is spelt or linked."""
+    if path.exists() and not path.is_file():
+        raise ValueError(f"the output {path} is not a regular file; give the name of one")
+    named = any(_NAME.fullmatch(each.name.lower()) for each in (path, Path(os.path.realpath(path))))
+    if named or (path.exists() and snapshot.is_snapshot(path)):
+        raise ValueError(
+            f"the output {path} is a snapshot, or is named as one; choose another name"
+        )
 
 
 def _read(folder: Path, branch: str, step: int) -> Snapshot:

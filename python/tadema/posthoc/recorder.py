@@ -3,7 +3,8 @@
 import json
 import os
 from collections.abc import Mapping
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,15 @@ from torch import Tensor
 
 from tadema_kernels import checked_count
 
+from .._weights.checkpoint import decode_group
 from ..group import EMAGroup
 from ..schedules import is_built_in
 from . import snapshot
 from .capture import capture
+from .files import clear_killed_writes
 from .folder import listing, new_branch, path_of
 from .profiles import Weighting
-from .ranks import on_writer
+from .ranks import Ranks
 
 _RESUME = "save recorder.state_dict() and resume with recorder.load_state_dict()"
 
@@ -34,11 +37,12 @@ def _recordable(group: EMAGroup) -> list[Weighting]:
 class Recorder:
     """Writes a snapshot of `group` into `folder` at the start, and then every `interval` updates.
 
-    Under distributed training every rank makes the same calls, and rank 0 writes.
+    Under distributed training rank 0 writes. If anything is sharded, every rank makes the calls.
     """
 
     _step: int | Tensor  # the group's at the last call; a tensor if that did not read it
     _seen = (-1, -1)  # the clock's `jumps` and `count` at the last call
+    _restarts = 0  # the clock's, when the run that the snapshots describe began
 
     def __init__(
         self, group: EMAGroup, folder: str | os.PathLike[str], interval: int = 1000
@@ -48,21 +52,31 @@ class Recorder:
         self.group, self.folder = group, Path(folder).absolute()
         self.interval = checked_count("interval", interval, 1)
         self._follow({})
-        on_writer(lambda: self.folder.mkdir(parents=True, exist_ok=True))
         step = self.group.step
-        self._must_load = step > 0 and on_writer(lambda: bool(listing(self.folder)))
+        self._must_load = self._ranks.on_writer("open", self._open_folder) and step > 0
         if step == self._averages[0].start_after == 0:
             self.save()  # a constant decay never quite forgets the initial weights
 
+    def _open_folder(self) -> bool:
+        """Returns whether it holds snapshots."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        clear_killed_writes(self.folder)
+        return bool(listing(self.folder))
+
     def _follow(self, history: snapshot.History) -> None:
         self._averages = _recordable(self.group)
-        self._history = history
+        self._history, self._restarts = history, self.group[0]._clock.restarts
         self._note(self.group.step)
         self._branch: str | None = None
         self._must_load = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("_averages", "_seen")}
+        of_this_process = "_averages", "_seen", "_restarts", "_ranks"
+        return {k: v for k, v in vars(self).items() if k not in of_this_process}
+
+    @cached_property
+    def _ranks(self) -> Ranks:
+        return Ranks()
 
     @cached_property
     def _averages(self) -> list[Weighting]:
@@ -94,12 +108,25 @@ class Recorder:
                 f"every update, and {_RESUME}"
             )
         self._check_schedules()
+        if before == 0 and self._restarts != self.group[0]._clock.restarts:
+            self._discard_start(self._branch)
+            self._follow({})
         return step
+
+    def _discard_start(self, branch: str | None) -> None:
+        """For initial weights that were replaced before any run began from them."""
+        if branch and self._ranks.writes:
+            with suppress(OSError):  # synthesis does not use the file
+                path_of(self.folder, branch, 0).unlink()
 
     def _check_schedules(self) -> None:
         for member, average in zip(self.group, self._averages, strict=True):
-            if member.schedule != average.schedule:
-                raise RuntimeError(f"{average.schedule} was changed while it was being recorded")
+            timing = member._clock.timing
+            if any(getattr(timing, key) != value for key, value in vars(average).items()):
+                raise RuntimeError(
+                    f"{average} was changed while it was being recorded, and snapshots cannot "
+                    "describe that; restore the settings, or start a new group and Recorder"
+                )
 
     def record(self) -> None:
         """Call this after every update. It takes a snapshot if one is due."""
@@ -118,13 +145,26 @@ class Recorder:
         """Takes a snapshot now, unless this step has one, and returns its path."""
         step = self._checked_step()
         self._note(step)
-        if step != self._last_saved:
-            contents = capture(list(self.group))
-            branch = self._branch = self._branch or on_writer(lambda: new_branch(self.folder))
-            path, history = path_of(self.folder, branch, step), {**self._history, branch: step}
-            on_writer(lambda: snapshot.write(path, history, self._averages, contents))
-            self._history = history
+        # The run may have been resumed into another folder, or the file deleted.
+        if not self._ranks.on_writer(f"find/{step}", partial(self._has_snapshot, step)):
+            contents = capture(list(self.group), self._ranks.writes)
+            self._history = self._ranks.on_writer(
+                f"write/{step}", partial(self._write, step, contents)
+            )
+            self._branch = [*self._history][-1]
         return path_of(self.folder, [*self._history][-1], step)
+
+    def _has_snapshot(self, step: int) -> bool:
+        return (
+            step == self._last_saved and path_of(self.folder, [*self._history][-1], step).exists()
+        )
+
+    def _write(self, step: int, contents: snapshot.Contents) -> snapshot.History:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        branch = self._branch or new_branch(self.folder)
+        history = {**self._history, branch: step}
+        snapshot.write(path_of(self.folder, branch, step), history, self._averages, contents)
+        return history
 
     def state_dict(self) -> dict[str, Any]:
         """The group's checkpoint, with a note of the snapshots that led to it."""
@@ -140,5 +180,9 @@ class Recorder:
         self.group.load_state_dict({k: v for k, v in state_dict.items() if k != "snapshots"})
         branch, never_trained = self._branch, int(self._step) == 0
         self._follow(history)
-        if branch and never_trained and branch not in history:  # no run began from those weights
-            on_writer(lambda: path_of(self.folder, branch, 0).unlink(missing_ok=True))
+        # The earlier snapshots hold these, whatever settings the group has now.
+        self._averages = list(
+            map(snapshot.decode_average, decode_group(state_dict, len(self.group)))
+        )
+        if never_trained and branch not in history:
+            self._discard_start(branch)

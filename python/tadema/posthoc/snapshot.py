@@ -18,11 +18,13 @@ from tadema_kernels import checked_count
 
 from .._weights.checkpoint import decode_schedule, encode_schedule
 from ..schedules import Uniform
+from . import checksum
 from .files import atomically
 from .profiles import Weighting
 
 FORMAT_VERSION = 1
 _KEY = "tadema.posthoc"
+_MAX_HEADER = 100_000_000  # bytes; safetensors' own limit
 _DTYPES = {str(d): d for d in vars(torch).values() if isinstance(d, torch.dtype)}
 _COARSER_THAN_F64 = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -99,9 +101,11 @@ def write(path: Path, history: History, averages: Sequence[Weighting], contents:
         "averages": encode_averages(averages),
         "tensors": {name: [key, str(dtype)] for name, (key, dtype) in contents.layout.items()},
         "versions": contents.versions,
+        "checksum": checksum.KEY,
     }
     with atomically(path) as partial:
-        save_file(tensors, partial, {_KEY: json.dumps(header)})
+        save_file(tensors, partial, {_KEY: json.dumps(header), checksum.KEY: checksum.BLANK})
+        checksum.fill_in(partial)
 
 
 @contextmanager
@@ -131,9 +135,19 @@ def _header(file: Any) -> Any:
     return header
 
 
+def is_snapshot(path: Path) -> bool:
+    """Whether a file says that it is one, even if it has been cut short."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        return length < _MAX_HEADER and f'"{_KEY}"'.encode() in file.read(length)
+
+
 def read(path: Path) -> Snapshot:
     with opened(path) as file:
         header = _header(file)
+        # It is declared twice, so that damage to one mention does not switch the check off.
+        if "checksum" in header or checksum.KEY in file.metadata():
+            checksum.verify(path)
         history = decode_history(header["history"])
         averages = [decode_average(saved) for saved in header["averages"]]
         layout = {name: (key, _DTYPES[dtype]) for name, (key, dtype) in header["tensors"].items()}

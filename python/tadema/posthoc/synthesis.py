@@ -16,7 +16,7 @@ from .capture import is_dense
 from .combine import combine
 from .files import atomically
 from .fit import fit
-from .folder import read_run
+from .folder import check_output, read_run
 from .snapshot import read_others
 
 
@@ -39,11 +39,13 @@ class Synthesis:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the state dict: as safetensors if the name ends so, or else with torch.save."""
         path = Path(path)
+        check_output(path)
         with atomically(path) as partial:
             if path.suffix == ".safetensors":
                 save_file(self._untied(), partial, {"format": "pt"})
             else:
-                torch.save(self.state_dict, partial)
+                with partial.open("wb") as file:  # given a path, torch hides the system's error
+                    torch.save(self.state_dict, file)
 
     def _untied(self) -> dict[str, torch.Tensor]:
         tensors, seen = {}, set()
