@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import count
-from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -21,10 +20,11 @@ from ._core.sharded import Piece, ShardedAverage
 from ._model.pairing import pair_by_name
 from ._model.selection import Include, Selection
 from ._model.tensors import Model, ModelLink
-from ._weights import checkpoint, export
+from ._weights import checkpoint, export, shards
 from ._weights.applied import Backup
 from ._weights.copier import Copier
 from ._weights.interrupts import Action, Swap, uninterrupted
+from ._weights.lent import ShadowsView
 from ._weights.receiver import Receiver
 from .schedules import Schedule, as_schedule, is_built_in
 
@@ -160,7 +160,7 @@ class EMA(Averager):
         self._catch_up()
         if not average.is_whole or average.selection.trainable_only:  # some may have thawed
             average = self._read()[0]
-        return MappingProxyType(average.lend())
+        return ShadowsView(average)
 
     @property
     def backend(self) -> str:
@@ -304,7 +304,8 @@ class EMA(Averager):
 
     def state_dict(self) -> dict[str, Any]:
         """The checkpoint. As with a module's, its tensors are the EMA's own and not copies."""
-        return checkpoint.encode(self.step, self._clock.timing, self.shadows)
+        state = checkpoint.encode(self.step, self._clock.timing, shards.for_the_saver(self.shadows))
+        return checkpoint.lend(state, self._average, self._model)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Restores the average, the step and the timing, or raises and changes nothing."""
@@ -314,6 +315,7 @@ class EMA(Averager):
         average, copier = self._average, self._copiers["the average"]
         refuse_inside_applied(average, "load_state_dict()")
         step, timing, saved = checkpoint.decode(state_dict, self.schedule)
+        shards.refuse_foreign_shards(saved, average.shadows.values())
         self._check_timing(timing, "loading another schedule, start_after, every or sync_every")
         pairs = self._fit()
         self._check_target()

@@ -14,11 +14,19 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from support import assert_near, assert_same, has_leftovers, oracle_tanh, oracle_update, to_numpy
+from support import (
+    assert_near,
+    assert_same,
+    fill,
+    has_leftovers,
+    oracle_tanh,
+    oracle_update,
+    to_numpy,
+)
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -332,7 +340,13 @@ def variants():
 def snapshots():
     from tadema import posthoc
 
-    for name, model, options in variants():
+    offloaded = [
+        ("on-cpu", shard(build(DEVICE)), {"device": "cpu"}),
+        ("ranks-on-cpu", build(DEVICE), {"shard": True, "device": "cpu"}),
+    ]
+    if DEVICE == "cuda":
+        offloaded.append(("offload", shard(build(DEVICE), offload_policy=CPUOffloadPolicy()), {}))
+    for name, model, options in (*variants(), *offloaded):
         widths = [PowerFunction(0.05), PowerFunction(0.1)]
         group = tadema.EMAGroup(model, widths, **options)
         folder = FOLDER / f"snapshots-{name}-{dist.get_world_size()}"
@@ -344,6 +358,71 @@ def snapshots():
         result = posthoc.synthesize(folder, width=0.1, progress=False)
         expected = group[1].averaged_state_dict(full=True, device="cpu")
         torch.testing.assert_close(dict(result.state_dict), dict(expected))
+
+
+def files_of_one_rank():
+    """Each rank resumes from its own file. With rank 0's, all refuse and none changes."""
+    rank = dist.get_rank()
+    for number, wrap in enumerate((shard, lambda model: split_block(model, mesh()))):
+        saved = tadema.EMAGroup(model := wrap(build(DEVICE)), [SCHEDULE, Constant(0.5)])
+        train(model, saved, [2])
+        torch.save(saved.state_dict(), FOLDER / f"{number}-rank-{rank}.pt")
+        dist.barrier()
+        group = tadema.EMAGroup(wrap(build(DEVICE)), [SCHEDULE, Constant(0.5)])
+        before = gathered(group[1].shadows)
+        state = torch.load(FOLDER / f"{number}-rank-0.pt", "cpu")
+        member = state["members"]["1"]
+        for into, given in ((group, state), (group[1], member)):
+            with pytest.raises(ValueError, match="only the shards of the rank that saved it"):
+                into.load_state_dict(given)
+        assert group.step == 0
+        assert_same(gathered(group[1].shadows), before)
+        group.load_state_dict(torch.load(FOLDER / f"{number}-rank-{rank}.pt", "cpu"))
+        assert_same(gathered(group[1].shadows), gathered(saved[1].shadows))
+
+    sent = [tadema.EMA(build(DEVICE), shard=True)]
+    dist.broadcast_object_list(sent)  # pickled on rank 0
+    if rank:
+        with pytest.raises(RuntimeError, match="only rank 0's part"):
+            sent[0].update()
+
+
+def a_refused_distributed_load():
+    for name, model, options in variants():
+        ema, path = tadema.EMA(model, SCHEDULE, **options), FOLDER / f"newer-{name}"
+        train(model, ema, [2])
+        dcp.save({"ema": {**ema.state_dict(), "format_version": 99}}, checkpoint_id=path)
+        train(model, ema, [4])
+        before = gathered(ema.shadows)
+        with pytest.raises(ValueError, match="format version 99"):
+            dcp.load({"ema": ema}, checkpoint_id=path)
+        assert_same(gathered(ema.shadows), before)
+
+
+@torch.no_grad()
+def writes_wait_for_uploads():
+    """Each forward pass is still queued, with its uploads, when the shards are next written."""
+
+    def offloaded(value):
+        model = fill(nn.Sequential(nn.Linear(5, 5, bias=False)), value).to(DEVICE)
+        return fully_shard(model, mesh=mesh(), offload_policy=CPUOffloadPolicy())
+
+    def queued(model):
+        torch.cuda._sleep(100_000_000)
+        return model(ones)
+
+    ones, model, teacher = torch.ones(5, device=DEVICE), offloaded(1), offloaded(0)
+    ema = tadema.EMA(model, Constant(0.5), target=teacher)
+    fill(model, 3)
+    outputs = [queued(model)]
+    with ema.applied():
+        outputs.append(queued(model))
+    outputs.append(queued(teacher))
+    ema.update()
+    outputs.append(queued(model))
+    ema.copy_to()
+    outputs.append(queued(model))
+    assert [output[0].item() / 5 for output in outputs] == [3, 1, 1, 3, 2]
 
 
 def save():

@@ -30,6 +30,7 @@ EVERYWHERE = [
 ]
 if find_spec("diffusers"):
     EVERYWHERE.append("fsdp_through_lists_of_parameters")
+LOADS = ["files_of_one_rank", "a_refused_distributed_load"]
 ON_CARDS = [pytest.mark.gpu, pytest.mark.not_simulated("its NCCL has only one rank")]
 each_device = pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=ON_CARDS)])
 
@@ -47,7 +48,11 @@ def run_scenarios(ranks, kind, folder, names):
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @each_device
 def test_two_ranks_then_three_then_one_plain_process(kind, tmp_path):
-    run_scenarios(2, kind, tmp_path, [*EVERYWHERE, "save"])
+    run_scenarios(2, kind, tmp_path, [*EVERYWHERE, *LOADS, "save"])
+    with pytest.raises(ValueError, match="only the shards of the rank that saved it"):
+        tadema.EMA(build()).load_state_dict(
+            torch.load(tmp_path / "0-rank-0.pt", "cpu")["members"]["0"]
+        )
     for saved in ("fsdp", "ranks"):
         ema = tadema.EMA(build())
         dcp.load({"ema": ema}, checkpoint_id=tmp_path / saved)
@@ -66,7 +71,7 @@ def test_hybrid_meshes(kind, tmp_path):
 def test_nccl_on_one_card(tmp_path):
     # The two left out expect refusals that take several ranks to bring about.
     names = [name for name in EVERYWHERE if name not in ("functions_take_dtensors", "refusals")]
-    run_scenarios(1, "cuda", tmp_path, [*names, "save", "load"])
+    run_scenarios(1, "cuda", tmp_path, [*names, "writes_wait_for_uploads", "save", "load"])
 
 
 shapes = st.lists(st.sampled_from([0, 1, 2, 3, 17, 64]), max_size=3).map(torch.Size)
@@ -99,6 +104,7 @@ def test_the_callbacks_under_ddp_and_fsdp2(trainer, tmp_path):
     for package in ("lightning", "transformers", "accelerate"):
         pytest.importorskip(package)
     names = [f"{trainer}_ddp", f"{trainer}_fsdp2"]
+    names += ["accelerate_fsdp2"] * (trainer == "transformers")
     script = Path(__file__).with_name("trainers.py")
     output = torchrun(2, script, tmp_path, *names, env={"CUDA_VISIBLE_DEVICES": ""}, timeout=240)
     assert re.findall(r"passed (\w+)", output) == names

@@ -8,14 +8,16 @@ import lightning
 import torch
 import torch.distributed as dist
 import transformers
-from accelerate import DistributedType
-from accelerate.state import AcceleratorState
+from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
+from accelerate.state import AcceleratorState, PartialState
 from lightning.pytorch.strategies import ModelParallelStrategy
 from scenarios import gathered
 from support import assert_near, assert_same, oracle_tanh, oracle_update, to_numpy
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
+import tadema
+from tadema import posthoc
 from tadema.integrations import lightning as for_lightning
 from tadema.integrations import transformers as for_transformers
 from tadema.schedules import Tanh
@@ -156,7 +158,7 @@ def transformers_ddp(folder):
     run_transformers(folder / "shard", False, shard=True)
 
 
-def transformers_fsdp2(folder):
+def allow_fsdp_on_the_cpu():
     """Accelerate turns FSDP on only for accelerators. Told that it is on, it runs on the CPU."""
     initialise = AcceleratorState.__init__
 
@@ -164,9 +166,45 @@ def transformers_fsdp2(folder):
         initialise(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
         if fsdp_plugin is not None:
             state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            PartialState().distributed_type = DistributedType.FSDP
 
     AcceleratorState.__init__ = with_fsdp
+
+
+def transformers_fsdp2(folder):
+    allow_fsdp_on_the_cpu()
     run_transformers(folder, True)
+
+
+def accelerate_fsdp2(folder):
+    """The recipe of docs/trainers.md, with an EMA and with a Recorder's group."""
+
+    def fit(steps, resume):
+        plugin = FullyShardedDataParallelPlugin(
+            fsdp_version=2, state_dict_type="SHARDED_STATE_DICT"
+        )
+        accelerator, net = Accelerator(cpu=True, fsdp_plugin=plugin), Net()
+        net, optimizer = accelerator.prepare(net, torch.optim.AdamW(net.parameters(), 0.05))
+        ema, group = tadema.EMA(net, SCHEDULE), tadema.EMAGroup(net, [0.5, SCHEDULE])
+        recorder = posthoc.Recorder(group, folder / f"snapshots-{resume}", 2)
+        ema.attach(optimizer)
+        accelerator.register_for_checkpointing(ema, recorder)
+        if resume:
+            accelerator.load_state(folder / "state")
+        for t in steps:
+            optimizer.zero_grad()
+            accelerator.backward(net(**DATA[t])["loss"])
+            optimizer.step()
+            group.update()
+            recorder.record()
+            if t == 2:
+                accelerator.save_state(folder / "state")
+        assert hasattr(ema.shadows["layers.0.weight"], "placements")
+        return [gathered(average.shadows) for average in (ema, *group)]
+
+    allow_fsdp_on_the_cpu()
+    straight = fit(range(6), False)
+    assert_same(fit(range(3, 6), True), straight)
 
 
 if __name__ == "__main__":

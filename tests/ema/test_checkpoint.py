@@ -152,5 +152,9 @@ def test_an_unfrozen_parameter_is_saved_at_once_and_never_dropped(tmp_path):
     model.requires_grad_(True)
     assert list(ema.state_dict()["shadows"]) == ["weight", "bias"]
     dcp.save({"ema": ema}, checkpoint_id=tmp_path)
-    with pytest.raises(ValueError, match=r"has 1 of its 2 tensors.*unfrozen"):
-        dcp.load({"ema": build()[1]}, checkpoint_id=tmp_path)
+    resumed, state = build()[1], ema.state_dict()
+    dcp.load({"ema": resumed}, checkpoint_id=tmp_path)
+    assert_same(dict(resumed.shadows), dict(ema.shadows))
+    del state["shadows"]["bias"]
+    with pytest.raises(ValueError, match="has 1 of its 2 tensors"):
+        build()[1].load_state_dict(state)

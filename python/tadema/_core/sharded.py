@@ -95,9 +95,21 @@ class ShardedAverage(Average):
         self.pieces = partition(self.shapes, sizes, distributed.get_world_size(self.group))
         self.rank = distributed.get_rank(self.group)
 
+    def _check_rank(self) -> None:
+        """A pickled EMA holds the part of the rank that pickled it."""
+        if not distributed.is_initialized():  # it can still update that part
+            return
+        rank, ranks = distributed.get_rank(self.group), distributed.get_world_size(self.group)
+        if rank != self.rank or self.pieces[-1].rank >= ranks:
+            raise RuntimeError(
+                f"this EMA holds only rank {self.rank}'s part of an average, and is now on rank "
+                f"{rank} of {ranks}; save ema.state_dict(), which loads on any rank"
+            )
+
     def fit(self, model: ModelTensors, adopt: Collection[str] = ()) -> Pairs:
         if not self.pieces:
             self._share_out(model)
+        self._check_rank()
         _, waiting = self.filters.match(self.shapes, model, "the model")
         thawed = [model.names[i] for i in waiting if model.tensor(i).requires_grad]
         pair_by_name((), {}, thawed, "the model")  # no rank has a part of them

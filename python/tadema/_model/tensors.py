@@ -50,7 +50,11 @@ class ModelTensors:
         self.exact: set[int] = set()  # those whose average would be meaningless
         self.ties: dict[int, list[str]] = {}
         self._sharders: dict[int, Any] = {}
+        self._uploads_to: set[torch.device] = set()
         exact, keys_only, alarms = self._walk(model, all_buffers)
+        if self._uploads_to:  # every write to a model follows a walk of it, or a check of its guard
+            alarms.append(partial(fsdp.wait_for_uploads, self._uploads_to))
+            fsdp.wait_for_uploads(self._uploads_to)
         self.names = list(self.slots)  # the first of each place
         self.index: dict[str, int] = dict(zip(self.names, count()))
         tensors = [owner[key] for owner, key in self.slots.values()]
@@ -61,6 +65,8 @@ class ModelTensors:
 
     def _sharded(self, name: str, sharder: Any, record: Any) -> Slot:
         self._sharders[id(sharder)] = weakref.proxy(sharder)
+        if device := fsdp.upload_device(record):
+            self._uploads_to.add(device)
         slot = self.slots[name] = fsdp.slot_of(record)
         return slot
 

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 
@@ -35,6 +36,17 @@ def managed_slots() -> dict[int, dict[str, tuple[Any, Any]]]:
 
 def slot_of(record: Any) -> tuple[dict[str, Any], str]:
     return vars(record), "sharded_param"
+
+
+def upload_device(record: Any) -> torch.device | None:
+    """The GPU that reads this parameter from the host, under CPUOffloadPolicy."""
+    return record.device if record.offload_to_cpu and record.device.type != "cpu" else None
+
+
+def wait_for_uploads(devices: set[torch.device]) -> None:
+    """A forward pass only queues them, on streams of its own, so a write could overtake them."""
+    for device in devices:
+        torch.get_device_module(device).synchronize(device)
 
 
 def managed_tensors() -> dict[int, tuple[Any, Any]]:

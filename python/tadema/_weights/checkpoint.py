@@ -8,17 +8,16 @@ from torch import Tensor
 
 from tadema_kernels import checked_count
 
+from .._core.average import Average
 from .._core.clock import Timing
 from .._model.pairing import listed
+from .._model.tensors import ModelLink
 from ..schedules import BUILT_IN, Schedule, is_built_in
+from .lent import CheckpointDict, CheckpointShadows
 
 FORMAT_VERSION = 1
 _TIMING_KEYS = ("start_after", "every", "sync_every")
 _CUSTOM = "custom"
-_IN_PLACE = (
-    ". If it came through torch.distributed.checkpoint, which loads only the keys that the EMA "
-    "has, build the EMA with the same kind of schedule and the same parameters unfrozen"
-)
 
 
 def encode_schedule(schedule: Any) -> dict[str, Any]:
@@ -42,14 +41,14 @@ def decode_schedule(saved: Any, current: Schedule) -> Schedule:
     if not isinstance(name, str) or name not in BUILT_IN:
         raise ValueError(f"the checkpoint has an unknown schedule: {saved!r:.100}")
     settings = [field.name for field in fields(BUILT_IN[name])]
-    _require_keys(saved, settings, f"the checkpoint's {name} schedule", _IN_PLACE)
+    _require_keys(saved, settings, f"the checkpoint's {name} schedule")
     return BUILT_IN[name](**{key: saved[key] for key in settings})
 
 
-def _require_keys(saved: Mapping[str, Any], keys: Any, what: str, hint: str = "") -> None:
+def _require_keys(saved: Mapping[str, Any], keys: Any, what: str) -> None:
     missing = [key for key in keys if key not in saved]
     if missing:
-        raise ValueError(f"{what} is incomplete: it lacks {listed(missing)}{hint}")
+        raise ValueError(f"{what} is incomplete: it lacks {listed(missing)}")
 
 
 def _check_version(state: Any) -> None:
@@ -79,6 +78,12 @@ def encode(step: int, timing: Timing, shadows: Mapping[str, Tensor]) -> dict[str
     }
 
 
+def lend(state: dict[str, Any], average: Average, model: ModelLink) -> dict[str, Any]:
+    """An encoded checkpoint, made safe for a loader that writes in place."""
+    shadows = CheckpointShadows.of(average, model, state["shadows"])
+    return {**state, "schedule": CheckpointDict(state["schedule"]), "shadows": shadows}
+
+
 def decode(state: Any, current: Schedule) -> tuple[int, Timing, Mapping[str, Tensor]]:
     """The checked step, timing and shadows of a checkpoint."""
     _check_version(state)
@@ -87,6 +92,8 @@ def decode(state: Any, current: Schedule) -> tuple[int, Timing, Mapping[str, Ten
     _require_keys(state, ("step", "schedule", *_TIMING_KEYS, "count", "shadows"), "the checkpoint")
     if not isinstance(state["shadows"], Mapping):
         raise TypeError("the checkpoint's 'shadows' is not a dict of tensors by name")
+    if isinstance(state["shadows"], CheckpointShadows):
+        state["shadows"].refuse_if_outdated()
     schedule = decode_schedule(state["schedule"], current)
     timing = Timing(schedule, *(state[key] for key in _TIMING_KEYS))
     return checked_count("the checkpoint's step", state["step"], 0), timing, state["shadows"]
@@ -95,7 +102,7 @@ def decode(state: Any, current: Schedule) -> tuple[int, Timing, Mapping[str, Ten
 def check_count(state: Mapping[str, Any]) -> None:
     if len(state["shadows"]) != state["count"]:
         found = f"{len(state['shadows'])} of its {state['count']!r} tensors"
-        raise ValueError(f"the checkpoint is incomplete: it has {found}{_IN_PLACE}")
+        raise ValueError(f"the checkpoint is incomplete: it has {found}")
 
 
 def encode_group(members: list[dict[str, Any]]) -> dict[str, Any]:
