@@ -315,7 +315,7 @@ class EMA(Averager):
         average, copier = self._average, self._copiers["the average"]
         refuse_inside_applied(average, "load_state_dict()")
         step, timing, saved = checkpoint.decode(state_dict, self.schedule)
-        shards.refuse_foreign_shards(saved, average.shadows.values())
+        shards.refuse_foreign_shards(saved.values(), average.shadows.values())
         self._check_timing(timing, "loading another schedule, start_after, every or sync_every")
         pairs = self._fit()
         self._check_target()

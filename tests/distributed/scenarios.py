@@ -190,6 +190,11 @@ def fsdp_through_lists_of_parameters():
     assert_same(model(batch(0)), first)
     drop_in.restore(model.parameters())
     assert_same(model(batch(0)), live)
+    if dist.get_world_size() > 1:
+        sent = [drop_in.state_dict()]
+        dist.broadcast_object_list(sent)
+        with pytest.raises(ValueError, match="only the shards of the rank that saved it"):
+            drop_in.load_state_dict(copy.deepcopy(sent[0]))
 
 
 def split_block(model, on):

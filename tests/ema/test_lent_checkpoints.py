@@ -8,6 +8,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from support import assert_same, clones, fill, perturb
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 import tadema
 from tadema.schedules import Constant, Tanh
@@ -100,6 +101,20 @@ def test_a_saved_state_dict_names_no_class_of_ours():
     file = io.BytesIO()
     torch.save(tadema.EMA(layers()).state_dict(), file)
     assert b"tadema" not in file.getvalue()
+
+
+def test_torchs_own_copies_of_a_state_dict_are_checkpoints(tmp_path):
+    model = layers()
+    ema = trained(model)
+    before, mapped = clones(ema.shadows), tree_map_only(torch.Tensor, torch.clone, ema.state_dict())
+    saving = dcp.async_save({"ema": ema}, checkpoint_id=tmp_path, no_dist=True)
+    ema.update()
+    saving.result()
+    dcp.load({"ema": ema}, checkpoint_id=tmp_path)
+    assert_same(dict(ema.shadows), before)
+    ema.update()
+    ema.load_state_dict(mapped)
+    assert_same(dict(ema.shadows), before)
 
 
 def test_shadows_follow_a_cast_model():

@@ -53,6 +53,17 @@ def tree_leaves(tree: Any) -> list[Any]:
     return _pytree.tree_leaves(tree)
 
 
+def walk_as_dict(kind: type) -> None:
+    """Has torch's `tree_map` go into a subclass of dict, which it would take for a leaf."""
+    from torch.utils import _pytree
+
+    _pytree.register_pytree_node(
+        kind,
+        lambda mapping: (list(mapping.values()), list(mapping)),
+        lambda values, keys: dict(zip(keys, values, strict=True)),
+    )
+
+
 def exact_buffers(module: nn.Module) -> list[str]:
     """Spectral norm's vectors must keep length 1, and a pruning mask must stay 0 or 1."""
     keys = ["_u", "_v"] if isinstance(module, _SPECTRAL_PARAMETRIZATION) else []

@@ -18,6 +18,7 @@ from tadema_kernels import is_dtensor
 from .._core.average import Average
 from .._model.tensors import ModelLink
 from .._torch.callers import entries_to_load
+from .._torch.modules import walk_as_dict
 
 
 class ShadowsView(Mapping[str, Tensor]):
@@ -94,3 +95,7 @@ class CheckpointShadows(CheckpointDict):
                     f"this state dict is of step {self._step}, but it holds the EMA's own tensors, "
                     "which have been updated since; keep copy.deepcopy(ema.state_dict())"
                 )
+
+
+walk_as_dict(CheckpointDict)
+walk_as_dict(CheckpointShadows)

@@ -1,6 +1,6 @@
 """DTensors in a checkpoint. One that has been pickled holds the shard of the rank that saved it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -45,16 +45,16 @@ def _is_foreign(tensor: Any, here: list[int] | None) -> bool:
     return any(here is None or saver is None or here[dim] != saver[dim] for dim in split)
 
 
-def refuse_foreign_shards(saved: Mapping[str, Any], own: Iterable[Tensor]) -> None:
+def refuse_foreign_shards(saved: Collection[Any], own: Iterable[Tensor]) -> None:
     """Raises on all ranks that share the average, if one has been given another's shards."""
-    meshes = _meshes(saved.values())
+    meshes = _meshes(saved)
     if not meshes:
         return
     own_meshes = _meshes(own)
     if set(map(id, meshes)) <= set(map(id, own_meshes)):  # they have never left this process
         return
     places = {id(mesh): _place_in(mesh) for mesh in meshes}
-    sharded = filter(is_dtensor, saved.values())
+    sharded = filter(is_dtensor, saved)
     foreign = any(_is_foreign(tensor, places[id(tensor.device_mesh)]) for tensor in sharded)
     for mesh in own_meshes:
         flag = torch.tensor([int(foreign)], device=mesh.device_type)

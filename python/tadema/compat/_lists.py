@@ -13,6 +13,7 @@ from .._core.memory import allocate, fits
 from .._model.tensors import ModelLink
 from .._torch import fsdp
 from .._weights.interrupts import uninterrupted
+from .._weights.shards import refuse_foreign_shards
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -90,6 +91,7 @@ def load_list(
         if getattr(tensor, "is_meta", True) or shadow.shape != tensor.shape:
             names = partial(by_position, "the average", "the checkpoint", i)
             check_pair(shadow, tensor, names(True), names(False), copying=True, lenient=True)
+    refuse_foreign_shards(saved, shadows)
     loaded = [keep(i, tensor.detach()) for i, tensor in enumerate(saved)]
 
     def commit() -> None:
