@@ -139,10 +139,12 @@ def test_weights_without_an_average_are_never_replaced(lit, weights_only, tmp_pa
         )
 
 
-def test_a_save_or_an_exception_in_validation_keeps_the_live_weights(lit, tmp_path):
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_a_save_or_an_exception_in_validation_keeps_the_live_weights(lit, tmp_path, weights_only):
     class Failing(lit.Module):
         def on_validation_epoch_end(self):
-            self.trainer.save_checkpoint(tmp_path / "inside.ckpt")
+            self.trainer.save_checkpoint(tmp_path / "inside.ckpt", weights_only=weights_only)
+            assert callback.state_dict()["step"] == 6
             self.evaluated.append(self.weight)
             raise ZeroDivisionError
 
@@ -187,3 +189,117 @@ def test_bad_arguments(lit):
         lit.EMACallback(tadema.EMA(small_cnn()), every=2)
     with pytest.raises(RuntimeError, match="no EMA yet"):
         _ = lit.EMACallback().ema
+
+
+@pytest.mark.parametrize("package", ["pytorch_optimizer", "timm.optim"])
+def test_lookahead(lit, package):
+    lookahead = pytest.importorskip(package).Lookahead
+
+    class Wrapping(lit.Module):
+        def configure_optimizers(self):
+            return lookahead(torch.optim.SGD(self.parameters(), lr=0.02), k=2)
+
+        def on_train_batch_end(self, *arguments):
+            self.stepped.append(self.weight)
+
+    module, callback = Wrapping(), lit.EMACallback(Constant(0.9))
+    start = module.weight
+    lit.trainer(callback, max_epochs=1).fit(module, DATA)
+    assert callback.ema.step == 6
+    assert_near(callback.ema.shadows["net.0.weight"], average_of(start, module.stepped))
+
+
+@pytest.mark.parametrize(
+    "hooks", [("start", "end"), ("epoch_start", "epoch_end"), ("start", "epoch_end")]
+)
+def test_a_schedule_free_optimizer_trains_as_without_the_callback(lit, hooks):
+    schedulefree = pytest.importorskip("schedulefree")
+
+    class Free(lit.Module):
+        def configure_optimizers(self):
+            optimizer = schedulefree.AdamWScheduleFree(self.parameters(), lr=0.02)
+            optimizer.train()
+            return optimizer
+
+    setattr(Free, f"on_validation_{hooks[0]}", lambda self: self.optimizers().eval())
+    setattr(Free, f"on_validation_{hooks[1]}", lambda self: self.trainer.optimizers[0].train())
+    module, callback = Free(), lit.EMACallback(Constant(0.9))
+    plain, trainer = copy.deepcopy(module), lit.trainer(callback)
+    lit.trainer().fit(plain, DATA, DATA)
+    trainer.fit(module, DATA, DATA)
+    assert_same(module.state_dict(), plain.state_dict())
+    assert_same(module.evaluated[-1], callback.ema.shadows["net.0.weight"])
+    trainer.optimizers[0].eval()  # this is no load
+    trainer.test(module, DATA)
+    assert_same(module.evaluated[-1], callback.ema.shadows["net.0.weight"])
+
+
+def test_a_module_undoes_its_own_change_for_validation(lit):
+    class Doubling(lit.Module):
+        def on_validation_start(self):
+            self.net[0].weight.data *= 2
+
+        def on_validation_end(self):
+            self.net[0].weight.data /= 2
+
+    module = Doubling()
+    lit.trainer(lit.EMACallback(0.9), max_epochs=1).fit(module, DATA, DATA)
+    assert_same(module.weight, module.stepped[-1])
+
+
+def test_a_checkpoint_of_weights_only_has_the_average(lit):
+    trained, fresh = lit.Module(), lit.Module()
+    saver = lit.pl.callbacks.ModelCheckpoint(save_weights_only=True)
+    lit.trainer(lit.EMACallback(Constant(0.9)), saver, max_epochs=1).fit(trained, DATA, DATA)
+    lit.trainer(lit.EMACallback(Constant(0.9))).test(fresh, DATA, ckpt_path=saver.best_model_path)
+    assert_same(fresh.evaluated[-1], trained.evaluated[-1])
+    assert_same(fresh.weight, trained.weight)
+    assert not torch.equal(fresh.weight, fresh.evaluated[-1])
+
+
+def test_an_average_that_has_not_moved_is_not_evaluated(lit):
+    module, callback = lit.Module(), lit.EMACallback(Constant(0.9), every=10)
+    lit.trainer(callback, num_sanity_val_steps=0).fit(module, DATA, DATA)
+    assert_same(module.evaluated[0], module.stepped[5])
+    assert_same(module.evaluated[-1], callback.ema.shadows["net.0.weight"])
+
+
+@pytest.mark.parametrize("how", ["load", "write", "cast", "with the average", "copy_to"])
+def test_weights_changed_after_a_fit(lit, how):
+    module, other, callback = lit.Module(), lit.Module(), lit.EMACallback(Constant(0.9))
+    trainer = lit.trainer(callback, max_epochs=1, enable_checkpointing=False)
+    trainer.fit(module, DATA)
+    if how == "write":
+        module.net[0].weight.data.copy_(other.weight)
+    elif how == "cast":
+        module.bfloat16().float()
+    elif how == "copy_to":
+        callback.ema.copy_to()
+    else:
+        module.load_state_dict(other.state_dict())
+    if how == "with the average":
+        callback.ema.load_state_dict(
+            {**tadema.EMA(lit.Module(), Constant(0.9)).state_dict(), "step": 6}
+        )
+    kept = how not in ("load", "write")
+    expected = callback.ema.shadows["net.0.weight"].clone() if kept else other.weight
+    trainer.test(module, DATA)
+    assert_same(module.evaluated[-1], expected)
+    module.stepped.clear()
+    lit.trainer(callback, max_epochs=1, enable_checkpointing=False).fit(module, DATA)
+    assert callback.ema.step == 6 + 6 * kept
+    assert_near(callback.ema.shadows["net.0.weight"], average_of(expected, module.stepped))
+
+
+def test_fp16_clipping_with_a_capturable_optimizer(lit):
+    def fit(make):
+        torch.manual_seed(0)
+        module = lit.Module()
+        module.configure_optimizers = lambda: make(module.parameters())
+        scaler = torch.GradScaler("cpu", init_scale=128)
+        precision = lit.pl.plugins.MixedPrecision("16-mixed", "cpu", scaler)
+        lit.trainer(max_epochs=1, plugins=precision, gradient_clip_val=0.01).fit(module, DATA)
+        return module.net[4].weight.detach()
+
+    actual = fit(lambda params: tadema.optim.Adam(params, eps=0.01, capturable=True))
+    torch.testing.assert_close(actual, fit(lambda params: torch.optim.Adam(params, eps=0.01)))

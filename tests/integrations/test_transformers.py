@@ -1,5 +1,7 @@
 """Runs the Trainer of transformers on a small GPT-2, which has tied weights."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from support import assert_near, assert_same, clones, oracle_update, to_numpy
@@ -140,3 +142,52 @@ def test_an_exception_in_evaluation_restores_the_live_weights(tmp_path):
     with pytest.raises(ZeroDivisionError):
         trainer.evaluate()
     assert_same(clones(model.state_dict()), live)
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0), (1,)])
+def test_two_callbacks_each_resume_their_own_average(tmp_path, order):
+    whole, resumed = ([EMACallback(Constant(decay)) for decay in (0.9, 0.5)] for _ in range(2))
+    witness = Witness()
+    make_trainer(tmp_path / "a", gpt2(), *whole, witness, max_steps=6, eval_steps=6).train()
+    assert_same(witness.evaluated[-1], whole[0].ema.shadows[NAME])
+    trainer = make_trainer(tmp_path / "b", gpt2(1), *[resumed[i] for i in order], max_steps=6)
+    trainer.train(str(tmp_path / "a/checkpoint-4"))
+    for i in order:
+        assert_same(dict(resumed[i].ema.shadows), dict(whole[i].ema.shadows))
+
+
+@pytest.mark.parametrize("package", ["pytorch_optimizer", "timm.optim"])
+def test_lookahead(tmp_path, package):
+    model, witness, callback = gpt2(), Witness(), EMACallback(Constant(0.9))
+    inner, start = torch.optim.SGD(model.parameters(), lr=0.1), weight(model)
+    optimizer = pytest.importorskip(package).Lookahead(inner, k=2)
+    options = {"optimizer": optimizer, "max_steps": 4, "save_strategy": "no"}
+    make_trainer(tmp_path, model, callback, witness, **options).train()
+    assert callback.ema.step == 4
+    assert_near(callback.ema.shadows[NAME], average_of(start, witness.stepped))
+
+
+def test_a_schedule_free_optimizer_trains_as_without_the_callback(tmp_path):
+    schedulefree = pytest.importorskip("schedulefree")
+
+    def train(*callbacks):
+        model, options = gpt2(), {"max_steps": 4, "eval_steps": 2, "save_strategy": "no"}
+        optimizer = schedulefree.AdamWScheduleFree(model.parameters(), lr=0.02)
+        make_trainer(tmp_path, model, *callbacks, optimizer=optimizer, **options).train()
+        return model.state_dict()
+
+    callback, witness = EMACallback(Constant(0.9)), Witness()
+    assert_same(train(callback, witness), train())
+    assert_same(witness.evaluated[-1], callback.ema.shadows[NAME])
+
+
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_weights_loaded_after_training_are_evaluated(tmp_path, interrupted):
+    model, witness = gpt2(), Witness()
+    trainer = make_trainer(tmp_path, model, EMACallback(Constant(0.9)), witness, max_steps=2)
+    witness.on_epoch_end = lambda *_, **__: 1 / (not interrupted) and None
+    with pytest.raises(ZeroDivisionError) if interrupted else nullcontext():
+        trainer.train()
+    model.load_state_dict(gpt2(1).state_dict())
+    trainer.evaluate()
+    assert_same(witness.evaluated[-1], weight(gpt2(1)))

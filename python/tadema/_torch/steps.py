@@ -10,6 +10,8 @@ from torch.optim import Optimizer
 
 F = Callable[..., None]
 _HOOK_RUNNER = Optimizer.profile_hook_step(Optimizer.step).__code__
+_DUMMY_STEPS = ("_init_optim_state", "initialize_optimizer_states")  # torch's, and DeepSpeed's
+_TRAINERS = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
 # The public one imports the compiler at once, which takes over a second.
 _disable: Callable[[F], F] = getattr(torch._compile, "_disable_dynamo", torch.compiler.disable)
 
@@ -25,8 +27,8 @@ def runs_hooks(optimizer: object) -> bool:
 
 
 def is_real_step(optimizer: object = None) -> bool:
-    """False inside the dummy step by which torch.distributed.checkpoint has states made, and inside
-    a `super().step()` of `optimizer`, which runs the hooks again.
+    """False inside a dummy step that only has the states made, and inside a `super().step()` of
+    `optimizer`, which runs the hooks again.
 
     The stack tells; a count kept by hooks would go wrong after a step that raised.
     """
@@ -35,7 +37,30 @@ def is_real_step(optimizer: object = None) -> bool:
     while frame is not None:
         if frame.f_code is _HOOK_RUNNER:
             steps += frame.f_locals.get("self") is optimizer
-        elif frame.f_code.co_name == "_init_optim_state":
+        elif frame.f_code.co_name in _DUMMY_STEPS:
             return False
         frame = frame.f_back
     return steps <= 1
+
+
+def running_wrapper(optimizer: object) -> FrameType | None:
+    """The outermost running `step` of another optimizer, which must be a wrapper of this one."""
+    found, frame = None, sys._getframe().f_back
+    while frame is not None:
+        if frame.f_code.co_name == "step":
+            owner = frame.f_locals.get("self")
+            if owner is not optimizer and hasattr(owner, "param_groups") and not only_relays(owner):
+                found = frame
+        frame = frame.f_back
+    return found
+
+
+def only_relays(wrapper: object) -> bool:
+    """Whether this is a trainer's own wrapper, which leaves the weights to the optimizer in it."""
+    step = getattr(type(wrapper), "step", None)
+    return getattr(step, "__module__", "").partition(".")[0] in _TRAINERS
+
+
+def is_asked_by_scaler() -> bool:
+    """Whether a GradScaler is the caller's caller."""
+    return bool(sys._getframe(2).f_globals.get("__name__") == torch.amp.GradScaler.__module__)

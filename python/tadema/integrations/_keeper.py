@@ -1,8 +1,9 @@
 """What the callbacks share: an EMA's life beside a trainer that loads and replaces models."""
 
 import inspect
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -10,10 +11,17 @@ from torch import Tensor, nn
 
 from tadema_kernels import is_dtensor, whole
 
-from .._core.claim import Claim, after_each_step
+from .._core.claim import Claim, Patch, after_each_step, layers_of
+from .._core.clock import Timing
+from .._torch.steps import only_relays
 from ..ema import EMA
 from ..group import EMAGroup
-from ..schedules import Schedule
+from ..schedules import Schedule, as_schedule
+from ._fingerprint import Fingerprint
+
+TIMING = ("start_after", "every", "sync_every")
+# Methods by which schedule-free and Lookahead optimizers rewrite the weights between steps.
+_REWRITES = ("eval", "train", "backup_and_load_cache", "clear_and_load_backup", "sync_lookahead")
 
 
 class Keeper:
@@ -34,6 +42,10 @@ class Keeper:
         self._optimizers: list[Any] = []
         self._claims: list[Claim] = []
         self._skips: list[Tensor | None] = []  # of each step since the last `flush`
+        self._fingerprint: Fingerprint | None = None  # between runs
+        self._applied: list[EMA] = []  # the averages that the model holds, outermost first
+        self._blocks = ExitStack()
+        self._watched: weakref.WeakSet[Any] = weakref.WeakSet()
 
     @property
     def _existing(self) -> EMA | None:
@@ -48,18 +60,52 @@ class Keeper:
                     "there is no EMA yet: no trainer has shown this callback a model"
                 )
             ema = self._ema = EMA(self.model, self._decay, **self._options)
-            self._averaged = self.model
+            self._averaged, self._fingerprint = self.model, None
         return ema
 
     @property
     def step(self) -> int:
         return 0 if self._existing is None else self._existing.step
 
+    def setting(self, name: str) -> Any:
+        if self._existing is not None:
+            return getattr(self._existing, name)
+        if name in TIMING:
+            return self._options.get(name, getattr(Timing, name))
+        decay = 0.999 if self._decay is None else self._decay
+        return as_schedule(decay) if name == "schedule" else decay
+
+    def assign(self, name: str, value: Any) -> None:
+        """Changes a setting of the EMA, and of any that is built later."""
+        if self._existing is not None:
+            setattr(self._existing, name, value)
+        elif name in TIMING:  # a bad value fails now
+            Timing(
+                self.setting("schedule"), **{**{n: self.setting(n) for n in TIMING}, name: value}
+            )
+        else:
+            as_schedule(value)
+        if name in TIMING:
+            self._options[name] = value
+        else:
+            self._decay = value if self._existing is None else self._existing.schedule
+
     def restart(self) -> None:
         """Makes the model's present weights the average, at step 0."""
-        ema = self._existing
-        if ema is not None:
-            ema.reset()
+        self._fingerprint = None
+        if self._existing is not None:
+            self._existing.reset()
+
+    def load(self, state: Mapping[str, Any], to_train: bool) -> None:
+        """The model already has the weights of the same checkpoint."""
+        self.ema.load_state_dict(state)
+        self._fingerprint = None if to_train else Fingerprint(self.ema)
+
+    def _is_current(self) -> bool:
+        """Whether the average has been updated, and no other weights were loaded since."""
+        return self.step > 0 and not (
+            self._fingerprint and self._fingerprint.was_replaced(self.ema)
+        )
 
     def release(self) -> None:
         """Frees the EMA from an earlier run's optimizer, so that this run's can own it."""
@@ -68,24 +114,73 @@ class Keeper:
             self._existing.release()
 
     def begin_training(self) -> None:
-        """Weights may have been loaded since an EMA that has not yet moved was built."""
-        if self._existing is not None and self.ema.step == 0:
+        if not self._is_current():
             self.restart()
-        else:
-            _ = self.ema
+        self._fingerprint, _ = None, self.ema
 
-    def applied(self) -> AbstractContextManager[None]:
-        """The average, once there is one. Until then it could hold untrained weights."""
-        ema = self._existing
-        return ema.applied() if ema is not None and ema.step else nullcontext()
+    def end_training(self) -> None:
+        self.unfollow()
+        if self._fingerprint is None and self._existing is not None:
+            with suppress(RuntimeError):  # the run may have ended because its device failed
+                self._fingerprint = Fingerprint(self.ema)
+
+    def enter(self, keepers: Sequence["Keeper"]) -> None:
+        """Applies the averages of all of a trainer's callbacks. The first has the last word."""
+        self._apply([keeper.ema for keeper in reversed(keepers) if keeper._has_moved()])
+
+    def _has_moved(self) -> bool:
+        """Until then, the average may hold untrained weights."""
+        if not self._is_current():
+            return False
+        timing = self.ema._clock.timing
+        return self.step >= timing.start_after + timing.every
+
+    def _apply(self, averages: list[EMA]) -> None:
+        with ExitStack() as blocks:
+            for ema in averages:
+                blocks.enter_context(ema.applied())
+            self._blocks, self._applied = blocks.pop_all(), averages
+
+    def leave(self) -> None:
+        self._applied = []
+        self._blocks.close()
+
+    @contextmanager
+    def live(self) -> Iterator[None]:
+        """The model holds its live weights in this block, even during an evaluation."""
+        averages = self._applied
+        self.leave()
+        try:
+            yield
+        finally:
+            self._apply(averages)
+
+    def watch(self, optimizers: Sequence[Any]) -> None:
+        """Makes an optimizer's rewrites of the weights reach the live ones, never the average."""
+        for optimizer in (layer for outer in optimizers for layer in layers_of(outer)):
+            names = [name for name in _REWRITES if hasattr(type(optimizer), name)]
+            # Accelerate's wrapper has `eval` whatever is inside it, and passes the call on.
+            passes_on = only_relays(optimizer) and "eval" in vars(type(optimizer))
+            if names and not passes_on and optimizer not in self._watched:
+                self._watched.add(optimizer)
+                for name in names:
+                    Patch(optimizer, name, self._rewrite)
+
+    def _rewrite(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self.live():
+            renews = self._fingerprint is not None and self._is_current()
+            result = method(*args, **kwargs)
+            if renews:
+                self._fingerprint = Fingerprint(self.ema)
+            return result
 
     def state_dict(self, writes: bool) -> dict[str, Any]:
         """Every rank must ask, since shards are gathered: trainers save this from one rank alone.
 
         A rank that `writes` nothing does not keep them.
         """
-        ema = self._existing
-        state = ema.state_dict() if ema is not None and ema.step else {}
+        with self.live():
+            state = self.ema.state_dict() if self._is_current() else {}
         shadows = state.get("shadows", {})
         for name in [name for name, shadow in shadows.items() if is_dtensor(shadow)]:
             gathered = whole(shadows.pop(name))
@@ -99,6 +194,7 @@ class Keeper:
             return
         self.unfollow()
         self._optimizers = list(optimizers)
+        self.watch(optimizers)
         if self.ema.attached:
             return
         if at_once and len(optimizers) == 1:
@@ -123,18 +219,3 @@ class Keeper:
         for claim in self._claims:
             claim.remove()
         self._optimizers, self._claims, self._skips = [], [], []
-
-
-class HasKeeper:
-    """Pickles a callback's keeper as a plain dict, which follows no optimizer."""
-
-    _KEPT = ("_supplied", "_decay", "_options", "_ema", "_averaged", "model")
-    _keeper: Keeper
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_keeper": {key: vars(self._keeper)[key] for key in self._KEPT}}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        keeper = Keeper(None, {})
-        vars(keeper).update({key: state["_keeper"][key] for key in self._KEPT})
-        vars(self).update(state, _keeper=keeper)

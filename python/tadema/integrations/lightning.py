@@ -1,15 +1,17 @@
 """An EMA for Lightning, under either of its import names."""
 
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
-
+from .._core.claim import Patch
 from .._extras import needs_extra
 from ..ema import EMA
 from ..schedules import Schedule
-from ._keeper import HasKeeper, Keeper
+from ._callback import BaseCallback, keepers_of
+from ._keeper import Keeper
 
 __all__ = ["EMACallback"]
 
@@ -32,7 +34,7 @@ else:
         pass
 
 
-class EMACallback(HasKeeper, _Callback):
+class EMACallback(BaseCallback, _Callback):
     """Keeps an average of the module, and validates, tests and predicts with it.
 
     Args:
@@ -40,12 +42,13 @@ class EMACallback(HasKeeper, _Callback):
         options: The keyword options of `tadema.EMA`.
     """
 
+    _fitting = False
+
     def __init__(self, decay: float | Schedule | EMA | None = None, **options: Any) -> None:
         self._keeper = Keeper(decay, options)
         self._writes = True
         self._fit_from: int | None = None  # the EMA's step when the last fit was set up
         self._began = False
-        self._applied: ExitStack | None = None
         self._settled = False  # whether the average is known to belong to the loaded weights
 
     @property
@@ -55,8 +58,13 @@ class EMACallback(HasKeeper, _Callback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._keeper.model, self._settled = pl_module, False
-        self._writes = trainer.is_global_zero
-        if stage == "fit":
+        self._writes, self._fitting = trainer.is_global_zero, stage == "fit"
+        # With `weights_only`, Lightning saves without calling any callback.
+        for owner, around in (trainer, _save_live_weights), (trainer.strategy, _save_averages):
+            if isinstance(earlier := vars(owner).get("save_checkpoint"), Patch):
+                earlier.remove()
+            Patch(owner, "save_checkpoint", partial(around, trainer))
+        if self._fitting:
             if self._fit_from is not None:
                 self._keeper.release()
                 # A fit that never began was a Tuner's, which has put the weights back.
@@ -74,17 +82,8 @@ class EMACallback(HasKeeper, _Callback):
         return self._keeper.state_dict(self._writes)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.ema.load_state_dict(state_dict)
+        self._keeper.load(state_dict, to_train=self._fitting)
         self._settled = self._began = True
-
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._applied is not None:  # a save during validation must still hold the live weights
-            self._leave()
-            state = checkpoint["state_dict"]
-            for name, value in trainer.strategy.lightning_module_state_dict().items():
-                if name in state and isinstance(value, Tensor):
-                    state[name] = value.clone()
-            self._enter(trainer)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._settle(trainer)
@@ -92,32 +91,49 @@ class EMACallback(HasKeeper, _Callback):
         self._began = True
 
     def on_train_batch_start(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        # DeepSpeed steps its inner optimizer before the model has the new weights.
-        at_once = not hasattr(trainer.strategy, "deepspeed_engine")
-        self._keeper.follow(trainer.optimizers, at_once)
+        self._keeper.follow(trainer.optimizers, at_once=True)
 
     def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
         self._keeper.flush()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._keeper.unfollow()
+        self._keeper.end_training()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._leave()
-        self._keeper.unfollow()
+        self._keeper.leave()
+        self._keeper.end_training()
 
-    def _enter(self, trainer: Any, pl_module: Any = None) -> None:
+    def _prepare(self, trainer: Any, pl_module: Any) -> None:
         self._settle(trainer)
-        if self._applied is None:
-            applied = ExitStack()
-            applied.enter_context(self._keeper.applied())
-            self._applied = applied
+        # What `pl_module.optimizers()` returns are wrappers, which inherit the optimizers' methods.
+        wrappers = pl_module.optimizers() if trainer.optimizers else []
+        self._keeper.watch(wrappers if isinstance(wrappers, list) else [wrappers])
 
-    def _leave(self, trainer: Any = None, pl_module: Any = None) -> None:
-        applied, self._applied = self._applied, None
-        if applied is not None:
-            applied.close()
+    def _enter(self, trainer: Any, pl_module: Any) -> None:
+        keepers = keepers_of(trainer.callbacks)
+        if keepers[0] is self._keeper:
+            self._keeper.enter(keepers)
 
-    # Lightning calls its checkpoint callbacks last, so they see the live weights again.
-    on_validation_start = on_test_start = on_predict_start = _enter
+    def _leave(self, trainer: Any, pl_module: Any) -> None:
+        self._keeper.leave()
+
+    # The module's own `start` and `end` hooks both see the live weights, so that one can undo what
+    # the other did to them. Checkpoint callbacks come last, and see the live weights too.
+    on_validation_start = on_test_start = on_predict_start = _prepare
+    on_validation_epoch_start = on_test_epoch_start = on_predict_epoch_start = _enter
     on_validation_end = on_test_end = on_predict_end = _leave
+
+
+def _save_live_weights(trainer: Any, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    keepers = keepers_of(trainer.callbacks)
+    with keepers[0].live() if keepers else nullcontext():
+        return save(*args, **kwargs)
+
+
+def _save_averages(
+    trainer: Any, save: Callable[..., Any], checkpoint: dict[str, Any], *args: Any, **kwargs: Any
+) -> Any:
+    if "callbacks" not in checkpoint:
+        ours = [callback for callback in trainer.callbacks if isinstance(callback, EMACallback)]
+        checkpoint["callbacks"] = {c.state_key: state for c in ours if (state := c.state_dict())}
+    return save(checkpoint, *args, **kwargs)

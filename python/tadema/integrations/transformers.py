@@ -4,16 +4,20 @@ import inspect
 import os
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial, update_wrapper
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from .._extras import needs_extra
+from .._weights.checkpoint import encode_schedule
 from ..ema import EMA
 from ..schedules import Schedule
-from ._keeper import HasKeeper, Keeper
+from ._callback import BaseCallback, keepers_of
+from ._keeper import TIMING, Keeper
 
 with needs_extra("transformers"):
     from transformers import Trainer, TrainerCallback
@@ -37,7 +41,42 @@ def _trainer_frames() -> Iterator[dict[str, Any]]:
         frame = frame.f_back
 
 
-class EMACallback(HasKeeper, TrainerCallback):
+def _keepers(trainer: Any) -> list[Keeper]:
+    return keepers_of(trainer.callback_handler.callbacks)
+
+
+@contextmanager
+def _live(trainer: Any) -> Iterator[None]:
+    with ExitStack() as blocks:
+        for keeper in _keepers(trainer):
+            blocks.enter_context(keeper.live())
+        yield
+
+
+def _file_name(place: int) -> str:
+    return f"tadema-{place + 1}.pt" if place else STATE_FILE
+
+
+def _was_saved_by(ema: EMA, state: dict[str, Any]) -> bool:
+    same_names = not ema._average.is_whole or set(state.get("shadows", ())) >= set(ema.shadows)
+    settings = {name: getattr(ema._clock.timing, name) for name in TIMING}
+    settings["schedule"] = encode_schedule(ema.schedule)
+    return same_names and all(state.get(name) == value for name, value in settings.items())
+
+
+def _share_out(checkpoint: str | os.PathLike[str], keepers: list[Keeper]) -> dict[Keeper, Any]:
+    """Each keeper gets the saved state that has its settings. The rest are paired in order."""
+    paths = takewhile(Path.exists, (Path(checkpoint, _file_name(place)) for place in count()))
+    states = [torch.load(path, map_location="cpu", weights_only=True, mmap=True) for path in paths]
+    shares = {}
+    for keeper in keepers if len(states) + len(keepers) > 2 else ():
+        places = [i for i, state in enumerate(states) if _was_saved_by(keeper.ema, state)]
+        if places:
+            shares[keeper] = states.pop(places[0])
+    return shares | dict(zip([k for k in keepers if k not in shares], states, strict=False))
+
+
+class EMACallback(BaseCallback, TrainerCallback):
     """Keeps an average of the model, and evaluates and predicts with it.
 
     Args:
@@ -48,7 +87,6 @@ class EMACallback(HasKeeper, TrainerCallback):
     def __init__(self, decay: float | Schedule | EMA | None = None, **options: Any) -> None:
         self._keeper = Keeper(decay, options)
         self._trainer: Any = None
-        self._applied = False
 
     @property
     def ema(self) -> EMA:
@@ -59,20 +97,23 @@ class EMACallback(HasKeeper, TrainerCallback):
         """`trainer.save_model`, with the average for weights. Call it on every rank."""
         if self._trainer is None:
             raise RuntimeError("there is nothing to save: no trainer has used this callback")
-        self._averaged(self._trainer, self._trainer.save_model, os.fspath(output_dir))
+        keepers = [self._keeper] if self._serves(self._trainer) else []
+        self._holding(keepers, self._trainer, self._trainer.save_model, os.fspath(output_dir))
 
     def _join_trainer(self) -> None:
         """No event comes before an evaluation, or after one that raises, so methods are wrapped."""
         trainer = next(_trainer_frames(), {}).get("self")
         if trainer is None:
             raise RuntimeError("EMACallback must be called by a transformers.Trainer")
-        self._keeper.model = trainer.model
+        for keeper in _keepers(trainer):
+            keeper.model = trainer.model
         if trainer is not self._trainer:
             self._trainer = trainer
             for name, wrapper in (
                 ("evaluate", self._averaged),
                 ("predict", self._averaged),
                 ("save_model", self._with_state),
+                ("train", self._training),
             ):
                 method = getattr(trainer, name)
                 setattr(trainer, name, update_wrapper(partial(wrapper, trainer, method), method))
@@ -85,39 +126,53 @@ class EMACallback(HasKeeper, TrainerCallback):
         return True
 
     def _averaged(self, trainer: Any, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._applied or not self._serves(trainer):
+        keepers = _keepers(trainer)
+        if not self._serves(trainer) or keepers[0] is not self._keeper:
             return method(*args, **kwargs)
-        # A schedule-free optimizer rewrites the weights for evaluation; let it do so to its own.
-        if callable(getattr(trainer.optimizer, "eval", None)):
-            trainer.optimizer.eval()
-        with self._keeper.applied():
-            self._applied = True
+        return self._holding(keepers, trainer, method, *args, **kwargs)
+
+    def _holding(
+        self, keepers: list[Keeper], trainer: Any, method: Callable[..., Any], /, *a: Any, **kw: Any
+    ) -> Any:
+        """Calls the method while the model holds these keepers' averages, or else live weights."""
+        self._keeper.watch([trainer.optimizer])
+        with _live(trainer):
+            self._keeper.enter(keepers)
             try:
-                return method(*args, **kwargs)
+                return method(*a, **kw)
             finally:
-                self._applied = False
+                self._keeper.leave()
+
+    def _training(self, trainer: Any, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return train(*args, **kwargs)
+        except BaseException:
+            self._keeper.end_training()
+            raise
 
     def _with_state(
         self, trainer: Any, save: Callable[..., Any], output_dir: Any = None, *args: Any, **kw: Any
     ) -> Any:
         """`on_save` would be too late: by then the previous checkpoint may have been deleted."""
-        result = save(output_dir, *args, **kw)
         folder = Path(output_dir or "")
-        is_checkpoint = folder.name == f"checkpoint-{trainer.state.global_step}"
-        if is_checkpoint and self._serves(trainer):
+        if folder.name != f"checkpoint-{trainer.state.global_step}" or not self._serves(trainer):
+            return save(output_dir, *args, **kw)
+        with _live(trainer):
+            result = save(output_dir, *args, **kw)
             state = self._keeper.state_dict(trainer.args.should_save)
             if trainer.args.should_save:
                 folder.mkdir(parents=True, exist_ok=True)
-                torch.save(state, folder / STATE_FILE)
+                torch.save(state, folder / _file_name(_keepers(trainer).index(self._keeper)))
         return result
 
-    def _load(self, checkpoint: str | os.PathLike[str]) -> None:
-        path = Path(checkpoint, STATE_FILE)
-        if not path.exists():
-            warnings.warn(f"there is no {path}; the average restarts from the model", stacklevel=2)
-        state = path.exists() and torch.load(path, map_location="cpu", weights_only=True)
+    def _load(self, checkpoint: str | os.PathLike[str], to_train: bool) -> None:
+        keepers = _keepers(self._trainer)
+        state = _share_out(checkpoint, keepers).get(self._keeper)
+        if state is None:
+            path = Path(checkpoint, _file_name(keepers.index(self._keeper)))
+            warnings.warn(f"no {path} for this average; it restarts from the model", stacklevel=2)
         if state:
-            self.ema.load_state_dict(state)
+            self._keeper.load(state, to_train)
         else:
             self._keeper.restart()
 
@@ -130,7 +185,7 @@ class EMACallback(HasKeeper, TrainerCallback):
         key = "resume_from_checkpoint"
         checkpoint = next((frame[key] for frame in _trainer_frames() if key in frame), None)
         if checkpoint:
-            self._load(checkpoint)
+            self._load(checkpoint, to_train=True)
         elif state.global_step:
             raise RuntimeError("the trainer has resumed, but EMACallback cannot tell from where")
         self._keeper.begin_training()
@@ -142,6 +197,6 @@ class EMACallback(HasKeeper, TrainerCallback):
         self._keeper.flush()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._keeper.unfollow()
         if args.load_best_model_at_end and state.best_model_checkpoint is not None:
-            self._load(state.best_model_checkpoint)
+            self._load(state.best_model_checkpoint, to_train=False)
+        self._keeper.end_training()

@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 
 from tadema_kernels import Step, is_capturing, rules
 
-from .._core.claim import Claim
+from .._core.claim import Claim, after_each_step
 from .._core.engine import Averager, Engine
-from .._torch.steps import is_real_step, outside_compiler
+from .._torch.steps import is_asked_by_scaler, is_real_step, outside_compiler, running_wrapper
 from ..ema import EMA
 from ..group import EMAGroup
 from .states import OptimizerStates, placed_like
@@ -40,9 +40,6 @@ class Fused(Optimizer):
         self._start(ema, backend)
 
     def _start(self, ema: EMA | EMAGroup | None, backend: str | None) -> None:
-        # A GradScaler then hands over its scale and overflow flag, and need not sync. As in torch,
-        # that is asked for, since Lightning refuses to clip the gradients of such an optimizer.
-        self._step_supports_amp_scaling = _counts_on_device(self.defaults)
         self._backend, self._claim = backend, Claim(self)
         self._states: OptimizerStates | None = None
         self._captured: list[Tensor] = []  # counts that a CUDA graph may still advance
@@ -51,6 +48,20 @@ class Fused(Optimizer):
         self._keys: list[list[str]] = []
         self._count_device = _CPU
         self.ema = ema
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """A GradScaler then hands over its scale and overflow flag, and need not sync.
+
+        Lightning refuses to clip the gradients of such an optimizer, and torch's are that only with
+        `fused`. So for `capturable` we tell the scaler alone, which sees if Lightning has unscaled.
+        """
+        options = self.defaults
+        return bool(options.get("fused") or (options.get("capturable") and is_asked_by_scaler()))
+
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, fused: bool) -> None:
+        """torch's constructors assign it."""
 
     def _rule_settings(self, group: Group) -> tuple[list[str], tuple[Any, ...]]:
         """The keys of the rule's states, in its order, and its four settings."""
@@ -71,6 +82,7 @@ class Fused(Optimizer):
             )
         self._claim.remove()
         self._ema, self._claim = ema, Claim(self)
+        self._fused_ema = ema  # None once the update has to wait for a wrapper's step
         self._engine: Engine | None = None
         if ema is not None:
             ema._claim = self._claim
@@ -145,8 +157,12 @@ class Fused(Optimizer):
             device = found_inf.device if found_inf is not None else device if capturable else _CPU
         if self._ema is not None and not self._claim:  # the EMA has been released
             self.ema = None
+        if self._fused_ema is not None and running_wrapper(self):  # it has the final weights
+            self._claim.undo.append(after_each_step(self, self._fused_ema._engine.update).remove)
+            self._fused_ema = self._engine = None
         if self._engine is None or keys != self._keys or device != self._count_device:
-            self._engine, self._keys, self._count_device = self._new_engine(self._ema), keys, device
+            self._engine = self._new_engine(self._fused_ema)
+            self._keys, self._count_device = keys, device
         engine = self._engine if self.state or is_real_step() else self._new_engine(None)
         step = partial(Step, self._rule, settings, scale, found_inf)
         plan: Any = engine.update(found_inf, None, (grads,), step)
@@ -163,7 +179,3 @@ def _check_capturable(settings: list[Any], counts_follow: bool) -> None:
         raise RuntimeError("a CUDA graph would freeze the step count; pass capturable=True")
     if any(isinstance(value, Tensor) and value.is_cpu for value in settings):
         raise RuntimeError("a CUDA graph would freeze a learning rate in a CPU tensor; move it")
-
-
-def _counts_on_device(group: Group) -> bool:
-    return bool(group.get("capturable") or group.get("fused"))

@@ -33,6 +33,16 @@ def _any_has_gradient(params: list[Tensor]) -> bool:
     return any(map(is_not, map(_grad, params), repeat(None)))
 
 
+def _check_complete(state: dict[str, Any], keys: list[str], label: str) -> None:
+    """Zeros in place of one state would not match the count and the others. torch raises too."""
+    for key in keys:
+        if state.get(key) is None:
+            raise KeyError(
+                f"the state of {label} has no {key}; load a complete state, or clear this one "
+                "to start afresh"
+            )
+
+
 def _fitting(param: Tensor, state: dict[str, Any], key: str, label: str) -> Tensor:
     """The state, laid out like the parameter, which keeps the two on the kernels' path."""
     old: Any = state.get(key)
@@ -89,6 +99,9 @@ class OptimizerStates:
             self.params[place] = param
 
         found = [optimizer.state.get(param, {}) for param in self.params.values()]
+        for place, state in zip(self.params, found, strict=True):
+            if state and optimizer._keeps_step:
+                _check_complete(state, ["step", *keys[everyone[place][1]]], self.labels[place])
         self._gather_counts(found, optimizer._keeps_step, optimizer._count_device, previous)
         self.states: dict[int, tuple[Tensor, ...]] = {}
         for (place, param), state, step in zip(
@@ -121,9 +134,12 @@ class OptimizerStates:
             raise RuntimeError(
                 "the parameters or their gradients changed since the step before capture"
             )
-        steps = [
-            s.get("step", 0) if keeps_step else s.get("momentum_buffer") is not None for s in found
-        ]
+        if keeps_step:
+            steps = [state.get("step", 0) for state in found]
+        else:
+            counted = previous.buffer_counts() if previous else {}
+            buffers = [state.get("momentum_buffer") for state in found]
+            steps = [counted.get(id(buffer), buffer is not None) for buffer in buffers]
         # Those that the host knows go in one upload, since a plain copy of each would wait.
         remote = {i: s for i, s in enumerate(steps) if not getattr(s, "is_cpu", True)}
         known = array("f", [0 if i in remote else float(s) for i, s in enumerate(steps)] or [0])
@@ -134,6 +150,11 @@ class OptimizerStates:
                     [remote.get(i, own).to(counts) for i, own in enumerate(counts)]
                 )
             self.counts, self._steps = counts, counts.unbind()
+
+    def buffer_counts(self) -> dict[int, Tensor]:
+        """The count of each of SGD's buffers, by id. It is 0 while a scaler skips every step."""
+        pairs = zip(self.states.values(), self._steps, strict=True)
+        return {id(own[0]): count for own, count in pairs if own}
 
     def _counts_for(self, other: "OptimizerStates", found: Any, keeps_step: bool) -> bool:
         """Whether these counts are still those of the other's parameters and states."""
