@@ -7,6 +7,13 @@
 
 namespace tadema {
 
+// A mean steps from whichever end is nearer the result, as in torch.lerp. From the far end, a decay
+// of 0 would lose a small gradient against a large mean.
+template <class R>
+TADEMA_INLINE R lerp(R mean, R grad, bool from_mean, R factor) {
+  return choose(from_mean, mean, grad) + factor * (grad - mean);
+}
+
 struct Sgd {
   static constexpr int kMinStates = 0, kMaxStates = 1;
   Constant momentum, gain;
@@ -40,7 +47,8 @@ struct RmsProp {
     const bool has_mean = N == 3 || (N == 2 && centered);
     R variance = state[0] = R(alpha) * state[0] + R(gain) * grad * grad;
     if (has_mean) {
-      state[1] += R(gain) * (grad - state[1]);
+      const bool from_mean = R(alpha) > R(0.5);
+      state[1] = lerp(state[1], grad, from_mean, from_mean ? R(gain) : -R(alpha));
       variance -= state[1] * state[1];
     }
     const R scaled = grad / (std::sqrt(variance) + R(eps));
@@ -51,17 +59,18 @@ struct RmsProp {
 
 struct Adam {
   static constexpr int kMinStates = 2, kMaxStates = 3;
-  Constant gain1, beta2, gain2, eps, unbias1, unbias2;
+  Constant factor1, beta2, gain2, eps, unbias1, unbias2;
 
   static TADEMA_INLINE Adam from(const double* own, double step) {
     const double bias1 = 1 - ::pow(own[0], step), bias2 = 1 - ::pow(own[1], step);
-    return {1 - own[0], own[1], 1 - own[1], own[2], 1 / bias1, 1 / ::sqrt(bias2)};
+    const double factor1 = own[0] > 0.5 ? 1 - own[0] : -own[0];
+    return {factor1, own[1], 1 - own[1], own[2], 1 / bias1, 1 / ::sqrt(bias2)};
   }
 
   // The states are the mean, the mean square and, for AMSGrad, its maximum so far.
   template <int N, class R>
   TADEMA_INLINE R direction(R grad, R* state) const {
-    state[0] += R(gain1) * (grad - state[0]);
+    state[0] = lerp(state[0], grad, R(factor1) > 0, R(factor1));
     state[1] = R(beta2) * state[1] + R(gain2) * grad * grad;
     if constexpr (N == 3) state[2] = state[2] > state[1] ? state[2] : state[1];
     return R(unbias1) * state[0] / (std::sqrt(state[N - 1]) * R(unbias2) + R(eps));

@@ -14,6 +14,12 @@ from ..scalars import Scalar, where
 Rule = Callable[[Tensor, list[Tensor], Sequence[Scalar], Scalar], Tensor]
 
 
+def _lerp(mean: Tensor, grad: Tensor, decay: Scalar) -> Tensor:
+    factor = where(decay > 0.5, 1 - decay, -decay)
+    moved: Tensor = where(decay > 0.5, mean, grad) + factor * (grad - mean)
+    return moved
+
+
 def sgd(grad: Tensor, states: list[Tensor], own: Sequence[Scalar], count: Scalar) -> Tensor:
     momentum, dampening, nesterov, _ = own
     if not states:
@@ -26,7 +32,7 @@ def rmsprop(grad: Tensor, states: list[Tensor], own: Sequence[Scalar], count: Sc
     alpha, eps, momentum, centered = own
     variance = states[0] = alpha * states[0] + (1 - alpha) * grad * grad
     if centered:
-        states[1] = states[1] + (1 - alpha) * (grad - states[1])
+        states[1] = _lerp(states[1], grad, alpha)
         variance = variance - states[1] * states[1]
     scaled: Tensor = grad / (variance.sqrt() + eps)
     if len(states) == 1 + centered:
@@ -37,7 +43,7 @@ def rmsprop(grad: Tensor, states: list[Tensor], own: Sequence[Scalar], count: Sc
 
 def adam(grad: Tensor, states: list[Tensor], own: Sequence[Scalar], count: Scalar) -> Tensor:
     beta1, beta2, eps, _ = own
-    states[0] = states[0] + (1 - beta1) * (grad - states[0])
+    states[0] = _lerp(states[0], grad, beta1)
     states[1] = beta2 * states[1] + (1 - beta2) * grad * grad
     if len(states) == 3:
         states[2] = torch.maximum(states[2], states[1])

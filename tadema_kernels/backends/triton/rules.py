@@ -21,6 +21,11 @@ def _store(places, i: tl.constexpr, state, P: tl.constexpr):
 
 
 @triton.jit
+def _lerp(mean, grad, from_mean, factor):
+    return tl.where(from_mean, mean, grad) + factor * (grad - mean)
+
+
+@triton.jit
 def sgd_constants(own, count, real: tl.constexpr):
     gain = tl.where(count == 1, 1.0, 1 - tl.load(own + 1))
     return tl.load(own).to(real), gain.to(real), tl.load(own + 2).to(real) != 0
@@ -51,7 +56,7 @@ def rmsprop(grad, states, constants, places, P: tl.constexpr):
     _store(places, 0, variance, P)
     if len(states) > 1:
         if centered:
-            mean = states[1] + gain * (grad - states[1])
+            mean = _lerp(states[1], grad, alpha > 0.5, tl.where(alpha > 0.5, gain, -alpha))
             _store(places, 1, mean, P)
             variance -= mean * mean
     direction = divide(grad, root(variance) + eps)
@@ -77,15 +82,15 @@ def adam_constants(own, count, real: tl.constexpr):
     beta1, beta2, eps = tl.load(own), tl.load(own + 1), tl.load(own + 2)
     unbias1 = (1 / (1 - _power(beta1, count))).to(real)
     unbias2 = (1 / tl.sqrt(1 - _power(beta2, count))).to(real)
-    gain1, gain2 = (1 - beta1).to(real), (1 - beta2).to(real)
-    return gain1, beta2.to(real), gain2, eps.to(real), unbias1, unbias2
+    factor1, gain2 = tl.where(beta1 > 0.5, 1 - beta1, -beta1).to(real), (1 - beta2).to(real)
+    return factor1, beta2.to(real), gain2, eps.to(real), unbias1, unbias2
 
 
 @triton.jit
 def adam(grad, states, constants, places, P: tl.constexpr):
     """The states are the mean, the mean square and, for AMSGrad, its maximum so far."""
-    gain1, beta2, gain2, eps, unbias1, unbias2 = constants
-    mean = states[0] + gain1 * (grad - states[0])
+    factor1, beta2, gain2, eps, unbias1, unbias2 = constants
+    mean = _lerp(states[0], grad, factor1 > 0, factor1)
     square = beta2 * states[1] + gain2 * grad * grad
     _store(places, 0, mean, P)
     _store(places, 1, square, P)
