@@ -1,11 +1,22 @@
 """Runs Lightning's trainer, under both of its names."""
 
 import copy
+import os
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from support import assert_near, assert_same, clones, oracle_update, small_cnn, to_numpy
+from support import (
+    ROOT,
+    assert_near,
+    assert_same,
+    clones,
+    oracle_update,
+    run_python,
+    small_cnn,
+    to_numpy,
+)
 from torch.utils.data import DataLoader
 
 import tadema
@@ -303,3 +314,25 @@ def test_fp16_clipping_with_a_capturable_optimizer(lit):
 
     actual = fit(lambda params: tadema.optim.Adam(params, eps=0.01, capturable=True))
     torch.testing.assert_close(actual, fit(lambda params: torch.optim.Adam(params, eps=0.01)))
+
+
+def test_the_average_comes_back_from_worker_processes(tmp_path):
+    pytest.importorskip("lightning")
+    script = Path(__file__).with_name("in_workers.py")
+    env = {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])}
+    env |= {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1}
+    assert "all passed" in run_python(script, "ddp_fork", env=env, cwd=tmp_path)
+
+
+def test_other_assignments_are_refused(lit):
+    callback = lit.EMACallback()
+    for name in ("decai", "dtype", "step", "ema"):
+        with pytest.raises(AttributeError, match=name):
+            setattr(callback, name, 1)
+    for name, value in (("decay", 2), ("every", 0)):
+        with pytest.raises(ValueError, match=name):
+            setattr(callback, name, value)
+    assert (callback.decay, callback.every) == (0.999, 1)
+    subclass = type("Subclass", (lit.EMACallback,), {})()
+    subclass.own = 1
+    assert subclass.own == 1

@@ -6,7 +6,7 @@ from typing import Any
 from ._keeper import TIMING, Keeper
 
 _SETTINGS = ("decay", "schedule", *TIMING)
-_PICKLED = ("_supplied", "_decay", "_options", "_ema", "_averaged", "model")
+_PICKLED = ("_supplied", "_decay", "_options", "_ema", "_averaged", "model", "_fingerprint")
 _SET_BY_LIGHTNING = ("log", "log_dict")
 
 
@@ -40,5 +40,5 @@ class BaseCallback:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         keeper = Keeper(None, {})
-        vars(keeper).update({key: state["_keeper"][key] for key in _PICKLED})
+        vars(keeper).update({key: state["_keeper"].get(key) for key in _PICKLED})
         vars(self).update(state, _keeper=keeper)

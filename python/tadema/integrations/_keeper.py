@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tadema_kernels import is_dtensor, whole
+from tadema_kernels import is_dtensor, local, whole
 
 from .._core.claim import Claim, Patch, after_each_step, layers_of
 from .._core.clock import Timing
@@ -67,6 +67,20 @@ class Keeper:
     def step(self) -> int:
         return 0 if self._existing is None else self._existing.step
 
+    @property
+    def shards(self) -> bool:
+        if self._existing is not None:
+            return not self._existing._average.is_whole
+        return self._options.get("shard") not in (False, None)
+
+    def unshare(self) -> None:
+        """Spawned workers get the same memory, in which each would make every update."""
+        average = self._existing and self._existing._average
+        if average and average.target is None:
+            shared = {n: s for n, s in average.shadows.items() if s.is_cpu and local(s).is_shared()}
+            if shared:
+                average.replace({name: shadow.clone() for name, shadow in shared.items()})
+
     def setting(self, name: str) -> Any:
         if self._existing is not None:
             return getattr(self._existing, name)
@@ -97,7 +111,9 @@ class Keeper:
             self._existing.reset()
 
     def load(self, state: Mapping[str, Any], to_train: bool) -> None:
-        """The model already has the weights of the same checkpoint."""
+        """The model already has the weights that go with `state`, which may be empty."""
+        if not state:
+            return self.restart()
         self.ema.load_state_dict(state)
         self._fingerprint = None if to_train else Fingerprint(self.ema)
 

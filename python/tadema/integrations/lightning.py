@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from functools import partial
 from importlib import import_module
+from multiprocessing import parent_process
 from typing import TYPE_CHECKING, Any
 
 from .._core.claim import Patch
@@ -12,6 +13,7 @@ from ..ema import EMA
 from ..schedules import Schedule
 from ._callback import BaseCallback, keepers_of
 from ._keeper import Keeper
+from ._spawn import extend_launcher
 
 __all__ = ["EMACallback"]
 
@@ -22,6 +24,7 @@ def _callback_classes() -> tuple[type, ...]:
     for package in ("lightning.pytorch", "pytorch_lightning"):
         with suppress(ImportError):
             found.append(import_module(package).Callback)
+            extend_launcher(package)
     with needs_extra("lightning"):
         return tuple(dict.fromkeys(found)) or (import_module("lightning.pytorch").Callback,)
 
@@ -59,6 +62,8 @@ class EMACallback(BaseCallback, _Callback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._keeper.model, self._settled = pl_module, False
         self._writes, self._fitting = trainer.is_global_zero, stage == "fit"
+        if parent_process() is not None:
+            self._keeper.unshare()
         # With `weights_only`, Lightning saves without calling any callback.
         for owner, around in (trainer, _save_live_weights), (trainer.strategy, _save_averages):
             if isinstance(earlier := vars(owner).get("save_checkpoint"), Patch):

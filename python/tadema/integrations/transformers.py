@@ -171,10 +171,7 @@ class EMACallback(BaseCallback, TrainerCallback):
         if state is None:
             path = Path(checkpoint, _file_name(keepers.index(self._keeper)))
             warnings.warn(f"no {path} for this average; it restarts from the model", stacklevel=2)
-        if state:
-            self._keeper.load(state, to_train)
-        else:
-            self._keeper.restart()
+        self._keeper.load(state or {}, to_train)
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._join_trainer()
