@@ -90,11 +90,9 @@ class Subject:
         self.name, self.device = name, device
         with torch.device(device):
             self.model = ARCHITECTURES[name].build()
-        frozen = not all(param.requires_grad for param in self.model.parameters())
-        self.options = {"trainable_only": True} if frozen else {}
 
     def ema(self) -> tadema.EMA:
-        return tadema.EMA(self.model, **self.options)
+        return tadema.EMA(self.model)
 
     def backpropagate(self) -> None:
         self.model.zero_grad()

@@ -11,7 +11,7 @@ constexpr size_t kPrefetchAhead = 6;
 
 // Held for the life of the process.
 const dlpack::ExchangeApi* api;
-PyObject *tensor_type, *parameter_type, *local_tensor;
+PyObject *tensor_type, *parameter_type, *local_tensor, *local;
 PyObject *is_conj, *is_neg, *untyped_storage, *data_ptr, *nbytes;
 
 // The integer or bool that a method returns, or -1 where it raises.
@@ -48,8 +48,12 @@ Ref tensor_in(PyObject* cell, bool held, bool* sharded = nullptr) {
   }
   if (is_ordinary(object.get()) || object.get() == Py_None) return object;
   Ref shard(PyObject_GetAttr(object.get(), local_tensor));
+  if (!shard || !is_ordinary(shard.get())) {  // Python knows the other wrappers
+    PyErr_Clear();
+    shard.reset(PyObject_CallFunctionObjArgs(local, object.get(), nullptr));
+  }
   if (!shard) return PyErr_Clear(), std::move(object);
-  if (sharded) *sharded = true;
+  if (sharded && shard != object) *sharded = true;
   return shard;
 }
 
@@ -77,6 +81,7 @@ bool Views::connect() {
       !(parameter_type = import_from("torch.nn", "Parameter")) ||
       !(storage_type = import_from("torch", "UntypedStorage")) ||
       !(local_tensor = PyUnicode_InternFromString("_local_tensor")) ||
+      !(local = import_from("tadema_kernels.dtensor", "local")) ||
       !(is_conj = PyObject_GetAttrString(tensor_type, "is_conj")) ||
       !(is_neg = PyObject_GetAttrString(tensor_type, "is_neg")) ||
       !(untyped_storage = PyObject_GetAttrString(tensor_type, "untyped_storage")) ||

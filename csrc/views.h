@@ -54,7 +54,7 @@ class Views {
   // The address past the last element. Devices share one address space.
   uintptr_t end(const View& view) const;
 
-  bool sharded = false;          // whether any cell is a DTensor
+  bool sharded = false;          // whether any cell is a DTensor or another wrapper
   std::vector<uint32_t> relaid;  // the cells that differ from `previous` in more than an address
 
  private:

@@ -22,6 +22,7 @@ from .checks import is_capturing as is_capturing
 from .checks import is_strided as is_strided
 from .dtensor import is_dtensor as is_dtensor
 from .dtensor import local as local
+from .dtensor import sharded_like as sharded_like
 from .dtensor import sharding as sharding
 from .dtensor import whole as whole
 from .functional import ema_update_, tadema_update_

@@ -8,6 +8,7 @@ import torch
 
 # `to_local()` would take microseconds. FSDP2 may replace this attribute, so it is read each time.
 _LOCAL = "_local_tensor"
+_WRAPPED: dict[type, str] = {}  # by a subclass, the attribute that may have all its values
 
 
 def is_dtensor(tensor: Any) -> bool:
@@ -15,8 +16,16 @@ def is_dtensor(tensor: Any) -> bool:
 
 
 def local(tensor: Any) -> Any:
-    """This rank's shard of a DTensor, and anything else as it is."""
-    return getattr(tensor, _LOCAL, tensor)
+    """The tensor that has the values: this rank's shard of a DTensor, or what a wrapper wraps."""
+    tensor = getattr(tensor, _LOCAL, tensor)
+    if not hasattr(tensor, "__tensor_flatten__") or hasattr(tensor, "wait"):
+        return tensor
+    if type(tensor) not in _WRAPPED:  # such as torchao's for float8 training, which may add a scale
+        parts = {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
+        names = [name for name, part in parts.items() if part is not None and part.dim()]
+        _WRAPPED[type(tensor)] = names[0] if len(names) == 1 else ""
+    inner = getattr(tensor, _WRAPPED[type(tensor)], tensor)
+    return inner if (inner.shape, inner.dtype) == (tensor.shape, tensor.dtype) else tensor
 
 
 def sharding(tensor: Any) -> tuple[Any, ...] | None:

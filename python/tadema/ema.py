@@ -2,31 +2,50 @@
 
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import count
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tadema_kernels import COPY, choice
+from tadema_kernels import COPY, checked_count, choice, tensors_in
 
 from ._core.average import Average, Pairs, refuse_under_graph
 from ._core.clock import Clock, Timing
 from ._core.engine import Averager, Engine, refuse_inside_applied
 from ._core.memory import Device, checked_device
 from ._core.sharded import Piece, ShardedAverage
-from ._model.pairing import pair_by_name
 from ._model.selection import Include, Selection
 from ._model.tensors import Model, ModelLink
 from ._weights import checkpoint, export, shards
-from ._weights.applied import Backup
+from ._weights.backup import Backup
+from ._weights.blocks import OPEN, Block, refuse_inside
 from ._weights.copier import Copier
 from ._weights.interrupts import Action, Swap, uninterrupted
 from ._weights.lent import ShadowsView
-from ._weights.receiver import Receiver
+from ._weights.loading import prepare_load
+from ._weights.receiver import Receiver, copy_frozen
+from ._weights.target import Target
 from .schedules import Schedule, as_schedule, is_built_in
+
+
+class _Unsaid(int):
+    """A default, as opposed to the same number in the user's script."""
+
+
+_ZERO, _ONE = _Unsaid(0), _Unsaid(1)
+
+
+def timing_property(name: str, meaning: str) -> Any:
+    """A field of `Timing` that can be assigned, on an EMA or on every member of a group."""
+
+    def assign(self: Any, value: Any) -> None:
+        uninterrupted(*[ema._prepare_timing(name, value) for ema in self._members])
+
+    return property(lambda self: getattr(self._members[0]._clock.timing, name), assign, doc=meaning)
 
 
 def _schedule_for(decay: float | Schedule, has_target: bool) -> Schedule:
@@ -38,6 +57,10 @@ def _schedule_for(decay: float | Schedule, has_target: bool) -> Schedule:
     return as_schedule(decay)
 
 
+def _is_like(one: Tensor, other: Tensor) -> bool:
+    return one.shape == other.shape and one.is_floating_point() == other.is_floating_point()
+
+
 class EMA(Averager):
     """A moving average of a model's weights, starting from their present values.
 
@@ -47,7 +70,8 @@ class EMA(Averager):
         dtype: The dtype of the parameters' shadows. By default at least fp32.
         buffers: "average", "copy" or "ignore", for persistent buffers.
         include: Name patterns, or a function of a name, that select what is tracked.
-        trainable_only: Track a parameter only from when it first requires a gradient.
+        trainable_only: By default a frozen parameter is tracked only from when it trains, unless
+            all are frozen. False tracks all, and True insists that some train.
         start_after: Until so many updates have passed, the average is the live model.
         every: Do the work on every k-th update, with the skipped decays compounded.
         target: A module that holds the average from now on, such as a teacher network.
@@ -65,9 +89,9 @@ class EMA(Averager):
         dtype: torch.dtype | None = None,
         buffers: str = "average",
         include: Include = None,
-        trainable_only: bool = False,
-        start_after: int = 0,
-        every: int = 1,
+        trainable_only: bool | None = None,
+        start_after: int = _ZERO,
+        every: int = _ONE,
         target: nn.Module | None = None,
         sync_every: int | None = None,
         backend: str | None = None,
@@ -75,15 +99,17 @@ class EMA(Averager):
         shard: Any = False,
     ) -> None:
         schedule = _schedule_for(0.999 if decay is None else decay, target is not None)
-        if shard not in (False, None) and (target is not None or sync_every is not None):
-            raise ValueError("target and sync_every need the whole average, which shard splits up")
         timing = Timing(schedule, start_after, every, sync_every)
         options = dtype, buffers, include, trainable_only, target, backend, device, shard
         self._assemble(model, timing, *options)
-        plan = self._engine.link.current()
-        plan.parts[0].launch(COPY)
+        self._check_timing(timing, "")
+        # What the script says, and what the run was first built with: see `load_state_dict`.
+        said = decay is not None, type(start_after) is not _Unsaid, type(every) is not _Unsaid
+        self._given = dict(compress(vars(timing).items(), (*said, sync_every is not None)))
+        self._start = checkpoint.encode_timing(timing)
+        self._engine.link.current().parts[0].launch(COPY)
         if target is not None:
-            self._average.target.house(self._average, plan.pairs[0])
+            self._average.target.house(self._average)
 
     def _assemble(
         self,
@@ -92,7 +118,7 @@ class EMA(Averager):
         dtype: torch.dtype | None,
         buffers: str,
         include: Include,
-        trainable_only: bool,
+        trainable_only: bool | None,
         target: nn.Module | None,
         backend: str | None,
         device: Device,
@@ -104,27 +130,35 @@ class EMA(Averager):
         parts = self._clock, Selection(buffers, include, trainable_only), dtype, backend, device
         average = Average(*parts) if shard in (False, None) else ShardedAverage(shard, *parts)
         if target is not None:
-            average.target = Receiver(average, ModelLink(target), "the target", self._model, True)
+            average.target = Target(average, target, self._model)
         self._average, self._engine = average, Engine([average], self._model, backend)
 
     def __getstate__(self) -> dict[str, Any]:
         average: Any = self._average
-        selection = average.selection if average.is_whole else average.filters
+        refuse_inside_applied(average, self._model, "pickling or copying the EMA")
         options = {"dtype": average.dtype, "backend": average.backend, "device": average.device}
-        options |= {**vars(selection), "target": average.target and average.target.model.model}
+        options |= {
+            **average.filters.options(),
+            "target": average.target and average.target.model.model,
+        }
         options["shard"] = not average.is_whole and (average.group or True)
         state: dict[str, Any] = {"model": self._model.model, "options": options}
         state["checkpoint"] = checkpoint.encode(self.step, self._clock.timing, average.lend())
         state["callable"] = None if is_built_in(self.schedule) else self.schedule
+        state |= {"given": self._given, "start": self._start, "frozen": average.filters.left_out}
+        state["attributes"] = self._attributes()
         if not average.is_whole:  # the checkpoint then has this rank's pieces alone
             state["part"] = average.rank, average.shapes, list(map(tuple, average.pieces))
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        step, timing, shadows = checkpoint.decode(state["checkpoint"], state["callable"])
+        step, timing, shadows, start = checkpoint.decode(state["checkpoint"], state["callable"])
         self._assemble(state["model"], timing, **state["options"])
         average: Any = self._average
         average.shadows, self._clock.count = dict(shadows), step
+        self._given, self._start = state.get("given", {}), state.get("start", start)
+        average.filters.left_out = set(state.get("frozen", ()))
+        vars(self).update(state["attributes"])
         if "part" in state:
             average.rank, average.shapes, pieces = state["part"]
             average.pieces = list(map(Piece._make, pieces))
@@ -133,23 +167,49 @@ class EMA(Averager):
         return f"EMA({self.schedule!r}, step={self.step})"
 
     @property
-    def step(self) -> int:
-        """The number of updates so far."""
-        return self._clock.read()
+    def _members(self) -> list["EMA"]:
+        return [self]
 
     @property
-    def schedule(self) -> Schedule:
-        """The decay schedule. It may be assigned, as a schedule or a Tanh ceiling."""
-        return self._clock.timing.schedule
+    def step(self) -> int:
+        """The number of updates so far. It may be assigned."""
+        return self._clock.read()
 
-    @schedule.setter
-    def schedule(self, decay: float | Schedule) -> None:
-        schedule = _schedule_for(decay, self._average.target is not None)
-        timing = replace(self._clock.timing, schedule=schedule)
-        self._check_timing(timing, "assigning another schedule")
-        self._clock.set_timing(timing)
+    @step.setter
+    def step(self, step: int) -> None:
+        step = checked_count("step", step, 0)
+        self._catch_up()
+        self._clock.set(step)
+
+    start_after = timing_property("start_after", "Until then the average is the live model.")
+    every = timing_property("every", "The work is done on every k-th update.")
+    sync_every = timing_property("sync_every", "How often the model is set to the average.")
+    schedule = timing_property("schedule", "It may be assigned a schedule, or a Tanh ceiling.")
+
+    @property
+    def decay(self) -> float:
+        """The schedule's `decay` setting. It may be assigned."""
+        decay = getattr(self.schedule, "decay", None) if is_built_in(self.schedule) else None
+        if decay is None:
+            raise AttributeError(f"{self.schedule!r} has no decay setting; use ema.schedule")
+        return float(decay)
+
+    @decay.setter
+    def decay(self, decay: float | Schedule) -> None:
+        _ = callable(decay) or self.decay  # raises if there is none to replace
+        self.schedule = decay if callable(decay) else replace(self.schedule, decay=decay)
+
+    def _prepare_timing(self, name: str, value: Any) -> Action:
+        if name == "schedule":
+            value = _schedule_for(value, self._average.target is not None)
+        timing = replace(self._clock.timing, **{name: value})
+        self._check_timing(timing, f"assigning another {name}")
+        self._catch_up()
+        return partial(self._clock.set_timing, timing)
 
     def _check_timing(self, timing: Timing, change: str) -> None:
+        if not self._average.is_whole and (self._average.target or timing.sync_every):
+            raise ValueError("target and sync_every need the whole average, which shard splits up")
         if self._clock.captured is not None and timing != self._clock.timing:
             refuse_under_graph(change)
 
@@ -157,9 +217,13 @@ class EMA(Averager):
     def shadows(self) -> Mapping[str, Tensor]:
         """The averaged tensors themselves, by name, in their own precision."""
         average = self._average
+        if not average.is_whole:
+            return ShadowsView(self._read()[0])
         self._catch_up()
-        if not average.is_whole or average.selection.trainable_only:  # some may have thawed
-            average = self._read()[0]
+        if average.target or average.selection.left_out or average.selection.trainable_only:
+            # It takes up what has thawed or been loaded. A broken model must not prevent a save.
+            with suppress(TypeError, ValueError):
+                self._fit()
         return ShadowsView(average)
 
     @property
@@ -167,17 +231,24 @@ class EMA(Averager):
         """The name of the back end that updates the first shadow."""
         return choice.choose(self._average.backend, self._average.first.device)
 
+    def _block(self) -> Block | None:
+        """The latest of its own `applied()` blocks that is open."""
+        return next((block for block in OPEN[::-1] if block.average is self._average), None)
+
     def _catch_up(self) -> None:
         """Before the start the average is the live model, which is copied only when needed."""
         average, start = self._average, self._clock.timing.start_after
-        if start and self._clock.lazy and not average.applied and self.step < start:
+        if start and self._clock.lazy and self.step < start and not self._block():
             link = self._engine.link_of(average.source or self._model)[1]
             link.current().parts[0].launch(COPY)
 
     def _fit(self) -> Pairs:
-        if self._average.lent:
-            self._average.take_back()
-        return self._engine.link.current().pairs[0]
+        self._average.take_back()
+        pairs = self._engine.link.current().pairs[0]
+        if self._average.target is not None:
+            with suppress(TypeError, ValueError):  # only a write needs a target that fits
+                self._average.target.take_up()
+        return pairs
 
     def _read(self) -> tuple[Average, Pairs]:
         """The whole average, paired with the EMA's own model."""
@@ -221,74 +292,101 @@ class EMA(Averager):
         return Swap(partial(self._prepare_swap, backup_device))
 
     def _prepare_swap(self, backup_device: Device) -> tuple[Action, Action]:
-        device, own = checked_device(backup_device, "the live weights"), self._average
+        device = checked_device(backup_device, "the live weights")
         average, pairs = self._read()
-        receiver, depth = self._receiver(average), own.applied
+        receiver = self._receiver(average)
         copiers = self._copiers["the backup"], self._copiers["the model"]
-        backup = Backup(self._model, pairs.model, pairs.places, device, copiers)
-
-        def enter() -> None:
-            own.applied = depth + 1
-            receiver.write()
-
-        def leave() -> None:
-            own.applied = depth
-            backup.restore()
-
-        return enter, leave
+        backup = Backup(self._model, pairs, receiver.built.borrowed, device, copiers)
+        block = Block(self._average, pairs.model, backup)
+        return partial(block.begin, receiver.write), block.end
 
     def copy_to(self, model: Model | None = None) -> None:
-        """Overwrites the tracked tensors of `model`, by default the EMA's own, with the average."""
-        if model is None or model is self._model.model:
-            refuse_inside_applied(self._average, "copy_to() on the EMA's own model")
-            model = None
-        average = self._read()[0]
-        uninterrupted(self._receiver(average, model).write)
+        """Gives `model`, by default the EMA's own, the averaged weights for good."""
+        model = None if model is self._model.model else model
+        average, pairs = self._read()
+        receiver = self._receiver(average, model)
+        if OPEN:
+            refuse_inside("copy_to()", map(receiver.built.model.tensor, receiver.built.shadows))
+        actions = [receiver.write]
+        if model is not None and pairs.waiting:
+            actions.insert(0, partial(copy_frozen, average, pairs.model, receiver.built.model))
+        uninterrupted(*actions)
 
     def averaged_state_dict(self, full: bool = False, device: Device = None) -> dict[str, Any]:
         """A copy of the plain model's state dict, with the average for every tracked tensor.
 
         With `full`, DTensors are gathered into plain tensors, and every rank must call it.
         """
-        options = full, checked_device(device, "the export"), self._copiers["the export"]
-        pairs = self._read()[1]
-        state = export.raw_state(pairs)
-        if export.exposes_tracked_tensors(pairs, state):
-            return export.copy_state(pairs, state, *options)
-        with self.applied():
-            return export.copy_state(pairs, export.raw_state(pairs), *options)
-
-    def _check_target(self) -> None:
-        if self._average.target is not None:
-            self._average.target.current()
+        place, pairs = checked_device(device, "the export"), self._read()[1]
+        # Inside the block the model holds the average, and maybe new BatchNorm statistics for it.
+        is_applied = OPEN and self._block() is OPEN[-1]
+        sources = tensors_in(pairs.cells) if is_applied else pairs.shadows
+        return export.averaged_state(pairs, sources, full, place, self._copiers["the export"])
 
     def _restart_at(self, step: int) -> None:
         """After the shadows have been overwritten."""
         if self._average.target is not None:
-            self._average.target.current()
-            self._average.target.write()
+            self._average.target.restart(self._average)
         self._clock.set(step)
 
-    def reset(self) -> None:
-        """Starts again from the model's present values, at step 0."""
-        uninterrupted(self._prepare_reset())
+    def reset(self, keep: bool = False) -> None:
+        """Starts again at step 0 from the model as it is now, which may have other tensors.
 
-    def _prepare_reset(self) -> Action:
-        refuse_inside_applied(self._average, "reset()")
-        self._fit()
+        With `keep`, the step and the averages that still fit the model stay.
+        """
+        uninterrupted(self._prepare_reset(keep))
+
+    def _prepare_reset(self, keep: bool) -> Action:
+        average = self._average
+        refuse_inside_applied(average, self._model, "reset()")
+        try:
+            self._fit()
+        except ValueError:
+            return self._prepare_restart(keep)
         table = self._engine.link.built.parts[0]
-        self._check_target()
+        if average.target is not None:
+            average.target.current()
 
         def commit() -> None:
-            table.launch(COPY)
-            self._average.source = None
-            self._restart_at(0)
+            if not keep:
+                table.launch(COPY)
+                average.source = None
+                self._restart_at(0)
+
+        return commit
+
+    def _prepare_restart(self, keep: bool) -> Action:
+        """Builds a new average beside the old one, for a model whose names or shapes changed."""
+        average, fresh, model = self._average, self._average.afresh(), self._model.current()
+        if self._clock.captured is not None:
+            refuse_under_graph("starting again on a changed model")
+        if keep and not average.is_whole:
+            raise ValueError("with shard, a changed model is split anew, so no average can be kept")
+        old = average.shadows if keep else {}
+        pairs = fresh.fit(model, adopt=old)
+        sources = [
+            old[name] if name in old and _is_like(old[name], shadow) else tensor
+            for name, shadow, tensor in zip(
+                pairs.names, pairs.shadows, tensors_in(pairs.cells), strict=True
+            )
+        ]
+        Copier(fresh.backend, "the average", "the model").prepare(
+            pairs.shadows, sources, pairs.names
+        )()
+        if average.target is not None:
+            Target(fresh, average.target.model.model, self._model).current()
+
+        def commit() -> None:
+            average.unlink()
+            vars(average).update(vars(fresh), links=average.links, source=None)
+            self._restart_at(self.step if keep else 0)
 
         return commit
 
     def to(self, device: Device) -> "EMA":
         """Keeps the average on `device`. With None it follows the model again, as at first."""
         place = checked_device(device)
+        self._average.take_back()
         if self._clock.captured is not None:
             pairs = self._fit()  # if the model has moved, its graph has ended
             if place not in (
@@ -304,34 +402,42 @@ class EMA(Averager):
 
     def state_dict(self) -> dict[str, Any]:
         """The checkpoint. As with a module's, its tensors are the EMA's own and not copies."""
-        state = checkpoint.encode(self.step, self._clock.timing, shards.for_the_saver(self.shadows))
+        # The model's own state dict would hold the average too, and training would resume from it.
+        refuse_inside_applied(self._average, self._model, "state_dict()")
+        return self._checkpoint()
+
+    def _checkpoint(self) -> dict[str, Any]:
+        shadows, timing = self.shadows, self._clock.timing
+        has_thawed = not self._average.filters.left_out.isdisjoint(shadows)
+        has_changed = has_thawed or self._start != checkpoint.encode_timing(timing)
+        start = self._start if has_changed else None
+        state = checkpoint.encode(self.step, timing, shards.for_the_saver(shadows), start)
         return checkpoint.lend(state, self._average, self._model)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Restores the average, the step and the timing, or raises and changes nothing."""
+        """Restores the average, the step and the timing, or raises and changes nothing.
+
+        A setting that was edited in the script since the saved run was built takes effect.
+        """
         uninterrupted(self._prepare_load(state_dict))
 
     def _prepare_load(self, state_dict: Mapping[str, Any]) -> Callable[[], None]:
-        average, copier = self._average, self._copiers["the average"]
-        refuse_inside_applied(average, "load_state_dict()")
-        step, timing, saved = checkpoint.decode(state_dict, self.schedule)
+        average = self._average
+        refuse_inside_applied(average, self._model, "load_state_dict()")
+        step, timing, saved, start = checkpoint.decode(state_dict, self.schedule, self._given)
         shards.refuse_foreign_shards(saved.values(), average.shadows.values())
         self._check_timing(timing, "loading another schedule, start_after, every or sync_every")
-        pairs = self._fit()
-        self._check_target()
-        model = pairs.model if average.is_whole else self._model.current()
-        wanted, names = average.wanted(model, saved), list(saved)
-        pair_by_name(wanted, dict(zip(names, count())), names, "the checkpoint")
-        load = copier.prepare(list(wanted.values()), list(map(saved.get, wanted)), list(wanted))  # type: ignore[arg-type]
-        checkpoint.check_count(state_dict)
+        self._fit()
+        if average.target is not None:
+            average.target.current()
+        load = prepare_load(
+            average, self._model.current(), state_dict, self._copiers["the average"]
+        )
 
         def commit() -> None:
-            if wanted is average.shadows and not model.ties:
-                load()
-            else:  # a shadow may be new, a piece, or shared by names; each is written once
-                now, sources = average.fit(model, adopt=wanted), average.sources(saved)
-                copier.prepare(now.shadows, [sources[name] for name in now.names], now.names)()
+            load()
             self._clock.set_timing(timing)
+            self._start = start
             self._restart_at(step)
 
         return commit

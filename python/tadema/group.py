@@ -11,7 +11,7 @@ from ._core.engine import Averager, Engine
 from ._model.tensors import Model, ModelLink
 from ._weights import checkpoint
 from ._weights.interrupts import uninterrupted
-from .ema import EMA
+from .ema import EMA, timing_property
 from .schedules import Schedule
 
 
@@ -34,10 +34,11 @@ class EMAGroup(Averager):
         self.__setstate__({"members": [EMA(shared, decay, **options) for decay in decays]})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"members": self._members}
+        return {"members": self._members, "attributes": self._attributes()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._members: list[EMA] = state["members"]
+        vars(self).update(state.get("attributes", {}))
         for member in self:
             member._claim = Claim(self)
 
@@ -63,9 +64,17 @@ class EMAGroup(Averager):
         """The number of updates so far."""
         return self[0].step
 
-    def reset(self) -> None:
-        """Starts every average again from the model's present values."""
-        uninterrupted(*[member._prepare_reset() for member in self])
+    @step.setter
+    def step(self, step: int) -> None:
+        for member in self:
+            member.step = step
+
+    start_after = timing_property("start_after", "That of the first member; it is assigned to all.")
+    every = timing_property("every", "That of the first member; it is assigned to all.")
+
+    def reset(self, keep: bool = False) -> None:
+        """As `EMA.reset`, for every member."""
+        uninterrupted(*[member._prepare_reset(keep) for member in self])
 
     def state_dict(self) -> dict[str, Any]:
         """The members' checkpoints. Its tensors are theirs, and not copies."""

@@ -16,6 +16,14 @@ _GONE = {"copying", "driven", "inventory", "joint", "receiver", "selection", "sh
 _GONE |= {"timeline", "watch", "compat._counting", "compat._pairing", "compat._update"}
 _GONE = {f"tadema.{name}" for name in _GONE} | {"tadema_kernels.plan", "tadema_kernels.lists"}
 _GONE |= {"tadema.integrations._keeper", "tadema.posthoc.profiles", "tadema.step_hook"}
+_CHANGED: tuple[str, ...] = (
+    "tadema.ema",
+    "tadema.group",
+    "tadema.posthoc.recorder",
+    "tadema.compat.",
+)
+_CHANGED += ("tadema.integrations.",)
+_EMA_KEYS = {"_backend", "_trainable_only", "_applied", "_target", "_attachment", "_owner"}
 
 
 class _Old:
@@ -59,11 +67,10 @@ def _ema(old: dict[str, Any]) -> dict[str, Any]:
 
 def _converted(old: dict[str, Any]) -> dict[str, Any]:
     """An object's state as this release saves it."""
-    if "_timeline" in old:
-        return _ema(old)
-    if "_joint" in old:
-        return {"members": old["_joint"].arguments[0]}
     state = {key: value for key, value in old.items() if not isinstance(value, _Old)}
+    if "_timeline" in old or "_joint" in old:
+        own = _ema(old) if "_timeline" in old else {"members": old["_joint"].arguments[0]}
+        return {**own, "attributes": {k: v for k, v in state.items() if k not in _EMA_KEYS}}
     if isinstance(old.get("_rates"), _Old):
         state["_rounding"] = [old["_rates"]._highest, old["_rates"]._repeats]
     if isinstance(old.get("_keeper"), _Old):
@@ -91,9 +98,8 @@ class Unpickler(pickle.Unpickler):
         if (module, name) == ("tadema.compat.swa_utils", "_equal_weights"):
             return Uniform()
         found = super().find_class(module, name)
-        has_changed = module.startswith(("tadema.ema", "tadema.group", "tadema.posthoc.recorder"))
-        has_changed |= module.startswith(("tadema.compat.", "tadema.integrations."))
-        return _converting(found) if has_changed and isinstance(found, type) else found
+        ancestors = (kind.__module__ for kind in getattr(found, "__mro__", ()))
+        return _converting(found) if any(m.startswith(_CHANGED) for m in ancestors) else found
 
 
 def load(file: IO[bytes], **options: Any) -> Any:

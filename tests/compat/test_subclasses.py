@@ -3,6 +3,7 @@
 import pytest
 import torch
 from dropins import ALL, EmaPytorch, Swa, assert_all
+from gpu_support import captured
 from support import ROOT, assert_same, fill, perturb, run_python, small_cnn
 from torch import nn
 
@@ -75,6 +76,16 @@ def test_no_sync_on_a_gpu(kind):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert_all(driver.averages(), 0.1)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@pytest.mark.parametrize("kind", ALL)
+def test_a_count_that_a_graph_would_freeze_is_refused(kind):
+    driver = kind(nn.Linear(4, 4).cuda())
+    driver.update()
+    with pytest.raises(RuntimeError, match="freeze the count"):
+        captured(driver.update)
 
 
 @pytest.mark.parametrize("kind", ALL)

@@ -9,7 +9,7 @@ from support import assert_near, assert_same, clones, fill, perturb, small_cnn
 from torch import nn
 
 import tadema
-from tadema._weights.applied import Backup
+from tadema._weights.backup import Backup
 from tadema.schedules import Constant
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -62,17 +62,22 @@ def test_an_interrupt_during_the_restore_loses_nothing(monkeypatch):
     assert_same(state(model), live)
 
 
-def test_nesting_and_saving_are_right_and_writes_are_refused():
+def test_nesting_and_exporting_are_right_and_writes_are_refused():
     model, ema = trained()
     live, average = state(model), clones(ema.shadows)
+    saved = ema.state_dict()
     with ema.applied():
         with ema.applied():
             assert_same(state(model), average)
             fill(model, 7)
         assert_same(state(model), average)
-        saved = ema.state_dict()
         assert_same(dict(ema.averaged_state_dict()), average)
-        for refused in (ema.update, ema.copy_to, lambda: ema.load_state_dict(saved)):
+        for refused in (
+            ema.update,
+            ema.copy_to,
+            ema.state_dict,
+            lambda: ema.load_state_dict(saved),
+        ):
             with pytest.raises(RuntimeError, match="inside applied"):
                 refused()
     assert_same(state(model), live)

@@ -127,14 +127,23 @@ def test_a_shadow_that_is_given_other_memory_is_followed(move):
         assert_near(torch.cat([shadow, ema.shadows["bias"]]), expected)
 
 
-def test_a_shadow_moved_long_after_it_was_lent_leaves_the_average_whole():
+def test_a_shadow_that_is_moved_long_after_it_was_lent_is_followed():
     model = fill(nn.Linear(2, 2), 0)
     ema = tadema.EMA(model, Constant(0.5))
     stale = ema.shadows["bias"]
     ema.update(fill(model, 1))
     stale.share_memory_()
     ema.update()
-    assert_near(ema.shadows["bias"], 0.75)
+    assert_near(torch.cat([stale, ema.shadows["bias"]]), 0.75)
+
+
+def test_shadows_are_looked_at_only_while_the_user_holds_one():
+    ema = tadema.EMA(small_cnn())
+    for lend in (lambda: dict(ema.shadows), ema.state_dict, lambda: ema.shadows["0.bias"]):
+        held = lend()
+        assert "take_back" in product_calls(ema.update)
+        del held
+        assert "take_back" not in product_calls(ema.update)
 
 
 @pytest.mark.parametrize("how", ["deleted", "moved"])

@@ -79,7 +79,7 @@ def test_members_evaluate_and_only_the_group_updates(device):
 
 def test_a_checkpoint_loads_whole_or_not_at_all(tmp_path):
     model = small_cnn()
-    group, resumed = (tadema.EMAGroup(model, decays) for decays in ([0.9, Constant(0.5)], [0, 0]))
+    group, resumed = (tadema.EMAGroup(model, d) for d in ([0.9, Constant(0.5)], [None, None]))
     perturb(model, 0)
     group.update()
     torch.save(group.state_dict(), tmp_path / "group.pt")

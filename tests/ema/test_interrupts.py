@@ -119,7 +119,9 @@ def state_of(model, ema, teacher):
 def loading():
     teacher = Pair()
     model, ema = started(target=teacher)
-    saved = {**tadema.EMA(Pair(2.0), Constant(0.75)).state_dict(), "step": 9}
+    earlier = tadema.EMA(Pair(2.0), Constant(0.5))
+    earlier.decay, earlier.step = 0.75, 9
+    saved = earlier.state_dict()
 
     def check():
         assert state_of(model, ema, teacher) in [

@@ -55,13 +55,14 @@ class Oracle:
     sync_every: int | None
     buffers: str
     dtype: torch.dtype | None
+    frozen: set  # the names that wait to be tracked
     step: int = 0
     values: dict = field(default_factory=dict)
     errors: dict = field(default_factory=dict)
 
     def move(self, live, decay):
         for name, tensor in live.items():
-            if name in BUFFERS and self.buffers == "ignore":
+            if (name in BUFFERS and self.buffers == "ignore") or name in self.frozen:
                 continue
             copied = name in BUFFERS and (self.buffers == "copy" or "tracked" in name)
             d, new = 0 if copied else decay, to_numpy(tensor)
@@ -115,18 +116,25 @@ class History(RuleBasedStateMachine):
         dtype=st.sampled_from([None, None, *FLOATS]),
         kind=st.sampled_from(["plain", "tied", "teacher"]),
         backend=st.sampled_from([None, None, "reference"]),
+        frozen=st.booleans(),
     )
-    def build(self, schedule, start_after, every, syncs, buffers, dtype, kind, backend):
+    def build(self, schedule, start_after, every, syncs, buffers, dtype, kind, backend, frozen):
         torch.manual_seed(0)
         timing = {"start_after": start_after, "every": every, "sync_every": syncs and syncs * every}
         self.options = {"buffers": buffers, "dtype": dtype, "backend": backend}
         self.model = scramble(network(kind == "tied"))
+        self.model.twin.bias.requires_grad_(not frozen)
         self.teacher = network(False) if kind == "teacher" else None
-        self.ema = tadema.EMA(
-            self.model, SCHEDULES[schedule][0], target=self.teacher, **timing, **self.options
-        )
+        self.options |= {"decay": SCHEDULES[schedule][0], **timing}
+        self.ema = tadema.EMA(self.model, target=self.teacher, **self.options)
         self.live, self.blocks, self.saved = state(self.model), [], None
-        self.oracle = Oracle(schedule, buffers=buffers, dtype=dtype, **timing)
+        self.oracle = Oracle(
+            schedule,
+            buffers=buffers,
+            dtype=dtype,
+            frozen={"twin.bias"} if frozen else set(),
+            **timing,
+        )
         self.oracle.move(self.live, 0)
 
     def average(self):
@@ -184,6 +192,45 @@ class History(RuleBasedStateMachine):
             model.load_state_dict(scramble(network(False)).state_dict(), assign=True)
         self.live = state(model)
 
+    @outside
+    @rule(trains=st.booleans())
+    def freeze_or_thaw(self, trains):
+        self.model.twin.bias.requires_grad_(trains)
+        if trains and self.oracle.frozen:
+            assert "twin.bias" in self.ema.shadows
+            self.join()
+
+    def join(self):
+        self.oracle.frozen = set()
+        self.oracle.move({"twin.bias": self.live["twin.bias"]}, 0)
+        if self.teacher:  # it has the new average from the next update on
+            self.ema.copy_to(self.teacher)
+
+    @outside
+    @rule()
+    def load_into_the_model(self):
+        self.model.load_state_dict(scramble(copy.deepcopy(self.model)).state_dict())
+        self.live = state(self.model)
+
+    @precondition(lambda self: self.teacher and not self.blocks)
+    @rule(assign=st.booleans())
+    def load_into_the_teacher(self, assign):
+        weights = state(scramble(copy.deepcopy(self.teacher)))
+        if self.model.twin.weight is not self.model.conv.weight:
+            self.teacher.load_state_dict(clones(weights), assign=assign)
+            self.oracle.move(weights, 0)
+
+    @rule(
+        setting=st.sampled_from(
+            [("schedule", "constant"), ("schedule", "tanh"), ("every", 1), ("step", 0), ("step", 7)]
+        )
+    )
+    def assign(self, setting):
+        name, value = setting
+        self.average()
+        setattr(self.ema, name, SCHEDULES[value][0] if name == "schedule" else value)
+        setattr(self.oracle, name, value)
+
     @precondition(lambda self: len(self.blocks) < 2)
     @rule()
     def enter(self):
@@ -197,25 +244,38 @@ class History(RuleBasedStateMachine):
     def leave(self, error):
         block, before = self.blocks.pop()
         assert not block.__exit__(error, error and error(), None)
-        self.live = {name: before[name].to(self.live[name].dtype) for name in before}
+        self.expect_back(before)
+
+    def expect_back(self, before):
+        kept = self.oracle.frozen  # they are not backed up
+        self.live = {n: t if n in kept else before[n].to(t.dtype) for n, t in self.live.items()}
+
+    @precondition(lambda self: len(self.blocks) == 2)
+    @rule()
+    def leave_the_outer_block_first(self):
+        (outer, before), (inner, _) = self.blocks
+        self.blocks = []
+        for block in (outer, inner):
+            block.__exit__(None, None, None)
+        self.expect_back(before)
 
     @inside
     @rule()
     def be_refused_and_leave(self):
-        saved = self.ema.state_dict()
-        ema = self.ema
-        for action in (ema.update, ema.reset, ema.copy_to, lambda: ema.load_state_dict(saved)):
+        ema, step = self.ema, torch.optim.SGD(self.model.parameters()).step
+        loads = [lambda: ema.load_state_dict({}), lambda: self.model.load_state_dict(self.live)]
+        for action in (ema.update, ema.reset, ema.copy_to, ema.state_dict, step, *loads):
             with pytest.raises(RuntimeError, match="inside applied"):
                 action()
         self.leave(None)
 
-    @outside
+    @precondition(lambda self: not (self.blocks or self.oracle.frozen))
     @rule()
     def be_refused_a_misfit(self):
         bias, self.model.twin.bias = self.model.twin.bias, nn.Parameter(torch.zeros(1))
         may_skip = self.oracle.every > 1 or self.oracle.start_after
         with pytest.raises(ValueError, match=r"twin\.bias"):
-            (self.ema.reset if may_skip else self.ema.update)()
+            (self.ema.copy_to if may_skip else self.ema.update)()
         self.model.twin.bias = bias
 
     @outside
@@ -230,6 +290,7 @@ class History(RuleBasedStateMachine):
         other = scramble(network(False)).to(dtype)
         before = state(other)
         self.ema.copy_to(other)
+        before |= {name: self.live[name].to(dtype) for name in self.oracle.frozen}
         self.average().check(state(other), before)
 
     # A rule and not an invariant: a look at the average brings it up to date, which hides faults.
@@ -237,9 +298,13 @@ class History(RuleBasedStateMachine):
     def export(self):
         exported = self.ema.averaged_state_dict()
         assert [t.dtype for t in exported.values()] == [t.dtype for t in self.live.values()]
-        self.average().check(exported, self.live)
+        if self.blocks:
+            assert_same(dict(exported), self.live)
+        else:
+            self.average().check(exported, self.live)
         self.average().check(self.ema.shadows, {})
 
+    @outside
     @rule()
     def save(self):
         file = io.BytesIO()
@@ -250,7 +315,9 @@ class History(RuleBasedStateMachine):
     @rule()
     def load(self):
         self.ema.load_state_dict(torch.load(io.BytesIO(self.saved[0]), weights_only=True))
-        self.oracle = copy.deepcopy(self.saved[1])
+        had_joined, self.oracle = not self.oracle.frozen, copy.deepcopy(self.saved[1])
+        if had_joined and self.oracle.frozen:  # the checkpoint is from before that
+            self.join()
 
     @outside
     @rule(how=st.sampled_from(["checkpoint", "deepcopy"]))
@@ -260,8 +327,9 @@ class History(RuleBasedStateMachine):
             return
         self.save()
         self.model = scramble(copy.deepcopy(self.model))
+        self.model.twin.bias.requires_grad_(not self.oracle.frozen)
         self.teacher = self.teacher and network(False)
-        self.ema = tadema.EMA(self.model, Constant(0.1), target=self.teacher, **self.options)
+        self.ema = tadema.EMA(self.model, target=self.teacher, **self.options)
         self.model.load_state_dict(self.live)
         self.load()
 

@@ -1,10 +1,12 @@
 """Shadows by name, with a clock. They follow the dtype, device and layout of a model's tensors."""
 
+import copy
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cache, partial
-from itertools import repeat
-from operator import attrgetter
+from itertools import chain, repeat
+from operator import attrgetter, gt, is_not
+from sys import getrefcount
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -24,13 +26,13 @@ from tadema_kernels import (
     tensors_in,
 )
 
-from .._model.selection import Selection
+from .._model.selection import RESET, Selection, is_packed, trains
 from .._model.tensors import ModelLink, ModelTensors
 from .._torch import fsdp
 from .clock import Clock
 from .memory import Device, alias_of, allocate, checked_device, fits
 
-_dtype, _requires_grad = attrgetter("dtype"), attrgetter("requires_grad")
+_dtype, _requires_grad, _grad = map(attrgetter, ("dtype", "requires_grad", "grad"))
 _DOUBLES = (torch.float64, torch.complex128)
 _REFIT_BYTES = 64 << 20  # laid out anew at a time, so that the old shadows are freed on the way
 
@@ -64,16 +66,23 @@ def refuse_under_graph(change: str) -> NoReturn:
     )
 
 
-def _any_trains(parameters: tuple[Tensor, ...]) -> bool:
-    return any(map(_requires_grad, parameters))
+def _any_trains(parameters: list[Tensor]) -> bool:
+    has_grad = map(is_not, map(_grad, parameters), repeat(None))
+    return any(map(_requires_grad, parameters)) or any(has_grad)
 
 
 def guard_frozen(model: ModelTensors, waiting: list[int]) -> list[Guard]:
     """The model's guard, and one that fails when a waiting parameter starts to train."""
-    if not waiting:
-        return [model.guard]
-    frozen = tensors_in([model.cells[i] for i in waiting])
-    return [model.guard, Guard([], [], [partial(_any_trains, frozen)])]
+    frozen = [model.tensor(i) for i in waiting if i not in model.buffers]
+    frozen = [tensor for tensor in frozen if not is_packed(tensor)]
+    return [model.guard, Guard([], [], [partial(_any_trains, frozen)])] if frozen else [model.guard]
+
+
+def joins(model: ModelTensors, place: int, adopt: Collection[str]) -> bool:
+    """Whether a waiting tensor is tracked from now on."""
+    if adopt and any(name in adopt for name in model.names_of(place)):
+        return True
+    return place not in model.buffers and trains(model.tensor(place))
 
 
 class Pairs(NamedTuple):
@@ -111,58 +120,75 @@ class Average:
         self.source: ModelLink | None = None  # the model of the last update
         self.target: Any = None  # receives the average after each update
         self.syncer: Any = None  # writes it into `source`, for `sync_every`
-        self.applied = 0  # how many `applied()` blocks are open
-        self.lent = False  # whether the user has had the shadows since the last update
+        self.lent = False  # whether the user may hold an alias of a sealed shadow
         self._aliases: dict[str, Tensor] = {}
+        self._walk: Callable[[], object] = object  # a weak reference to the last one fitted
+
+    @property
+    def filters(self) -> Selection:
+        """What is tracked of the whole model."""
+        return self.selection
 
     @property
     def first(self) -> Tensor:
         return next(iter(self.shadows.values()))
 
     def unlink(self) -> None:
-        """Call it before the shadows change."""
+        """Drops every table that holds the shadows, or a model's tensors that may be gone."""
         for link in list(self.links):
             link.built = None
-        self._aliases, self.lent = {}, False
 
     def lend(self) -> dict[str, Tensor]:
         """The shadows by name, as the user may have them."""
-        if not self.lent and (not self._aliases or self._moved_aliases()):
+        if not self._aliases:
             distinct = {id(shadow): shadow for shadow in self.shadows.values()}
             aliases = {key: s if s._base is None else alias_of(s) for key, s in distinct.items()}
+            self._sealed = [aliases[key] for key, s in distinct.items() if s._base is not None]
             self._aliases = {name: aliases[id(shadow)] for name, shadow in self.shadows.items()}
-            self._sealed = [
-                self._aliases[n] for n, s in self.shadows.items() if s._base is not None
-            ]
+            del aliases
             self._addresses = list(map(Tensor.data_ptr, self._sealed))
+            self._references = [getrefcount(self._aliases), *map(getrefcount, self._sealed)]
         self.lent = True
         return self._aliases
 
-    def _moved_aliases(self) -> bool:
-        return list(map(Tensor.data_ptr, self._sealed)) != self._addresses
-
     def take_back(self) -> None:
-        """Follows a lent shadow that was given other memory, as by `share_memory_()`."""
-        if self._moved_aliases():
+        """Follows a lent shadow that was given other memory, as by `share_memory_()`.
+
+        Each update looks, for as long as anyone else holds one of them.
+        """
+        if self.lent and list(map(Tensor.data_ptr, self._sealed)) != self._addresses:
             self.replace(self._aliases)
-        self.lent = False
+        elif self.lent:
+            references = chain([getrefcount(self._aliases)], map(getrefcount, self._sealed))
+            self.lent = any(map(gt, references, self._references))
 
     def replace(self, shadows: dict[str, Tensor]) -> None:
         self.unlink()
         self.shadows.update(shadows)
+        self._aliases, self._sealed, self.lent = {}, [], False
+
+    def follow(self, model: ModelTensors) -> Pairs:
+        """`fit`, after which no idle link keeps the tensors that the model had before."""
+        if self._walk() is not model:
+            self.unlink()
+            self._walk = weakref.ref(model)
+        return self.fit(model)
 
     def whole(self, model: ModelTensors) -> "Average":
         """All of the average. Only a sharded one has anything to gather."""
         return self
 
-    def wanted(self, model: ModelTensors, saved: Collection[str]) -> dict[str, Tensor]:
-        """A tensor of the right shape for each name that a checkpoint with `saved` must have."""
-        if not self.selection.trainable_only:
-            return self.shadows
-        # The saved run may have unfrozen parameters that this one has not yet.
-        waiting = self.selection.match(self.shadows, model, "the model")[1]
-        names = [name for i in waiting for name in model.names_of(i) if name in saved]
-        return {**self.shadows, **{name: model.tensor(model.index[name]) for name in names}}
+    def wanted(self, model: ModelTensors) -> dict[str, Tensor]:
+        """A tensor of the right shape for each tracked name."""
+        return self.shadows
+
+    def afresh(self) -> "Average":
+        """An average with the same options that tracks nothing yet."""
+        fresh = copy.copy(self)
+        fresh.shadows, fresh.links = {}, weakref.WeakSet()
+        fresh.replace({})
+        fresh.selection = copy.copy(self.selection)
+        return fresh
 
     def sources(self, saved: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """What each shadow takes from a checkpoint."""
@@ -181,10 +207,9 @@ class Average:
             places, left_out = self.selection.match(self.shadows, model, "the model")
             waiting: list[int] = []
             for i in left_out:
-                joins = model.tensor(i).requires_grad or any(n in adopt for n in model.names_of(i))
-                (places if joins else waiting).append(i)
+                (places if joins(model, i, adopt) else waiting).append(i)
         else:
-            places, waiting = self.selection.first_choice(model)
+            places, waiting = self.selection.first_choice(model, adopt)
         names = list(map(model.names.__getitem__, places))
         cells = tuple(map(model.cells.__getitem__, places))
         live, copied = tensors_in(cells), self.selection.copied(model)
@@ -238,7 +263,7 @@ class Average:
             check_tensor(tensor, label)
             if old is not None and shadow.shape != tensor.shape:
                 if place not in copied:
-                    remedy = '; with buffers="copy" a buffer may be resized' * is_buffer
+                    remedy = '; with buffers="copy" a buffer may be resized' if is_buffer else RESET
                     check_shape(
                         shadow.shape, tensor.shape, f"{old!r} in the average", label, remedy
                     )

@@ -7,24 +7,29 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.cuda import is_current_stream_capturing, is_initialized
 
-from tadema_kernels import Link, Rate, Step, is_capturing, tick
+from tadema_kernels import Link, Rate, Step, tick
 
 from .._model.tensors import Model, ModelLink
 from .._torch.steps import outside_compiler
+from .._weights.blocks import OPEN, refuse_inside
 from .._weights.interrupts import uninterrupted
 from .._weights.receiver import Receiver
 from .average import Average
 from .claim import Claim, after_each_step
 from .plan import Plan
 
+_OWN_ATTRIBUTES = {"_model", "_clock", "_average", "_engine", "_given", "_start", "_receivers"}
+_OWN_ATTRIBUTES |= {"_copiers", "_members", "_claim"}
 
-def refuse_inside_applied(average: Average, action: str) -> None:
-    if average.applied:
-        raise RuntimeError(
-            f"{action} inside applied() is refused: the model holds the average there, and "
-            "gets its live weights back when the block ends"
-        )
+
+def refuse_inside_applied(average: Average, model: ModelLink | None, action: str) -> None:
+    """Raises if the average is applied, or if any average is to the tensors that it tracks."""
+    if OPEN and model is not None:
+        now = model.current()
+        places = [now.index[name] for name in average.wanted(now) if name in now.index]
+        refuse_inside(action, map(now.tensor, places), average)
 
 
 class Engine:
@@ -70,11 +75,13 @@ class Engine:
         averages, model, link = self.averages, self.model, self.link
         if stand_in is not None:
             model, link = self.link_of(ModelLink(stand_in))
-        capturing = on_device = is_capturing()
+        else:
+            self._other = None
+        capturing = on_device = is_initialized() and is_current_stream_capturing()
         goes, weights, count, feeds = True, [], 0, False
         for average in averages:
-            if average.applied:
-                refuse_inside_applied(average, "an update")
+            if OPEN:
+                refuse_inside_applied(average, model, "an update")
             if average.lent:
                 average.take_back()
             on_device = on_device or average.clock.on_device
@@ -94,7 +101,7 @@ class Engine:
             plan = link.current(grads)
             for average in averages:
                 if average.target is not None and feeds:
-                    average.target.current()
+                    average.target.take_up()
             if on_device:
                 device = averages[0].first.device
                 rate = tick([a.clock.wind(device, capturing) for a in averages], skip, self.backend)
@@ -144,6 +151,21 @@ class Averager:
 
     _engine: Engine
     _claim: Claim | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A misspelt or read-only setting would be accepted and ignored."""
+        kind = type(self)
+        if name[0] != "_" and not hasattr(kind, name) and kind.__module__.startswith("tadema."):
+            settings = [key for key in dir(kind) if getattr(getattr(kind, key), "fset", None)]
+            raise AttributeError(
+                f"an {kind.__name__} has no setting {name!r}, only {', '.join(settings)}. "
+                "For another option, build a new one and load this one's state_dict()"
+            )
+        object.__setattr__(self, name, value)
+
+    def _attributes(self) -> dict[str, Any]:
+        """Those that a subclass has added, which belong in a pickle."""
+        return {key: value for key, value in vars(self).items() if key not in _OWN_ATTRIBUTES}
 
     @property
     def attached(self) -> bool:

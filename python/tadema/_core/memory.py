@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tadema_kernels import is_dtensor, local, sharding
+from tadema_kernels import is_dtensor, is_strided, local, sharding
 
 Device = torch.device | str | int | None
 _PLAIN = frozenset({Tensor, nn.Parameter})
@@ -43,9 +43,7 @@ def allocate(
         with torch.inference_mode(False):
             return allocate(tensors, dtypes, device, sealed)
     if not _PLAIN.issuperset(map(type, tensors)):
-        tensors = [
-            t if type(t) in _PLAIN or is_dtensor(t) else t.as_subclass(Tensor) for t in tensors
-        ]
+        tensors = [t if is_dtensor(t) else local(t).as_subclass(Tensor) for t in tensors]
     if dtypes is None and device is None:  # keywords cost a third more
         return list(map(torch.empty_like, tensors))
     made: list[Any] = []
@@ -85,3 +83,25 @@ def fits(shadow: Tensor, live: Tensor, dtype: torch.dtype, device: torch.device)
         return False
     strides, live, meta = local(shadow).stride(), local(live), torch.device("meta")
     return bool(strides == live.stride() or strides == allocate([live], None, meta)[0].stride())
+
+
+def address(tensor: Any) -> int:
+    """Tells one tensor's memory from another's. Where there is none, the object stands for it."""
+    own = local(tensor)
+    has_address = isinstance(own, Tensor) and is_strided(own) and own.numel()
+    return (has_address and Tensor.data_ptr(own)) or id(tensor)
+
+
+def is_borrowed(tensor: Tensor) -> bool:
+    """Whether it is a constant in memory from elsewhere, such as NumPy's map of a file."""
+    is_constant = type(tensor) in _PLAIN and tensor.is_cpu and not tensor.requires_grad
+    return is_constant and is_strided(tensor) and not tensor.untyped_storage().resizable()
+
+
+def holds(tensor: Tensor, values: Tensor) -> bool:
+    """Whether copying `values` into this rank's part of `tensor` would change nothing."""
+    own, other = local(tensor).detach(), local(values).detach()
+    if own.shape != other.shape or own.is_meta:
+        return False
+    other = other.to(own)
+    return torch.equal(own, other) or bool(((own == other) | (own != own) & (other != other)).all())

@@ -22,7 +22,7 @@ class Plan:
         *grads: tuple[Any, ...],
     ) -> None:
         self.optimizer: Any = None if optimizer is None else optimizer(*grads)
-        self.pairs = [] if model is None else [a.fit(model.current()) for a in averages]
+        self.pairs = [] if model is None else [a.follow(model.current()) for a in averages]
         for average, pairs in zip(averages, self.pairs, strict=True):
             if pairs.shadows[0].is_cuda:  # it must not be made in a capture
                 average.clock.reserve(pairs.shadows[0].device)
@@ -72,7 +72,8 @@ def _step_table(members: list[Pairs], optimizer: Any, grads: Any, backend: str |
 
     return Table(
         [pairs.shadows + (None,) * len(rest) for pairs in members],
-        cells + rest,
+        # A stepped tensor stays the optimizer's own, even if the model rebinds it.
+        tuple([optimizer.params.get(i, c) for i, c in zip(order, cells + rest, strict=True)]),
         label,
         backend=backend,
         copied=copied + bytes(len(rest)),

@@ -1,5 +1,6 @@
 """An average of a replicated model, of which each rank keeps and updates one part."""
 
+import copy
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,10 +10,9 @@ from torch import Tensor, distributed
 
 from tadema_kernels import Guard, check_shape, is_dtensor, whole
 
-from .._model.pairing import pair_by_name
 from .._model.selection import Selection
 from .._model.tensors import ModelTensors
-from .average import Average, Pairs, guard_frozen, shadow_dtype
+from .average import Average, Pairs, guard_frozen, joins, shadow_dtype
 
 _NOTHING = ""  # the name of an empty tensor, so that a rank without a part has a shadow too
 
@@ -73,27 +73,40 @@ class ShardedAverage(Average):
             raise TypeError(f"shard must be a bool or a process group of this rank, not {group!r}")
         super().__init__(*arguments)
         self.group = None if group is True else group
-        self.filters = self.selection  # of the whole model
-        self.selection = Selection(self.filters.buffers, None, False)
+        # Its own selection is for the pieces, all of which are tracked.
+        self._filters, self.selection = (
+            self.selection,
+            Selection(self.selection.buffers, None, False),
+        )
         self.shapes: dict[str, torch.Size] = {}
         self.pieces: list[Piece] = []
         self.rank = 0
 
-    def _share_out(self, model: ModelTensors) -> None:
+    @property
+    def filters(self) -> Selection:
+        return self._filters
+
+    def afresh(self) -> Average:
+        fresh: Any = super().afresh()
+        fresh.shapes, fresh.pieces, fresh._filters = {}, [], copy.copy(self._filters)
+        return fresh  # type: ignore[no-any-return]
+
+    def _share_out(self, model: ModelTensors, places: list[int]) -> None:
+        """Gives each rank its part of these tensors."""
         if not (distributed.is_available() and distributed.is_initialized()):
             raise RuntimeError("shard needs torch.distributed.init_process_group() first")
-        sizes = []
-        for i in self.filters.first_choice(model)[0]:
+        shapes, sizes = {}, []
+        for i in places:
             name, tensor = model.names[i], model.tensor(i)
             if is_dtensor(tensor):
                 raise ValueError(
                     f"{name!r} is a DTensor, so its average is sharded as it is; leave `shard` out"
                 )
             dtype = shadow_dtype(self.dtype, i in model.buffers, tensor.dtype, tensor.dtype)
-            self.shapes[name] = tensor.shape
+            shapes[name] = tensor.shape
             sizes.append(tensor.numel() * dtype.itemsize)
-        self.pieces = partition(self.shapes, sizes, distributed.get_world_size(self.group))
-        self.rank = distributed.get_rank(self.group)
+        self.pieces = self.pieces + partition(shapes, sizes, distributed.get_world_size(self.group))
+        self.shapes, self.rank = self.shapes | shapes, distributed.get_rank(self.group)
 
     def _check_rank(self) -> None:
         """A pickled EMA holds the part of the rank that pickled it."""
@@ -108,19 +121,22 @@ class ShardedAverage(Average):
 
     def fit(self, model: ModelTensors, adopt: Collection[str] = ()) -> Pairs:
         if not self.pieces:
-            self._share_out(model)
+            self._share_out(model, self.filters.first_choice(model, adopt)[0])
         self._check_rank()
         _, waiting = self.filters.match(self.shapes, model, "the model")
-        thawed = [model.names[i] for i in waiting if model.tensor(i).requires_grad]
-        pair_by_name((), {}, thawed, "the model")  # no rank has a part of them
+        if thawed := [i for i in waiting if joins(model, i, adopt)]:
+            self._share_out(model, thawed)
+            waiting = sorted(set(waiting).difference(thawed))
         live = {name: model.tensor(model.index[name]) for name in self.shapes}
         for name, shape in self.shapes.items():
             labels = f"{name!r} in the average", f"{name!r} in the model"
             check_shape(shape, live[name].shape, *labels)
         mine = [piece for piece in self.pieces if piece.rank == self.rank]
         parts = {piece.name: piece.of(live[piece.name]) for piece in mine}
-        view = ModelTensors(parts or {_NOTHING: next(iter(live.values())).new_empty(0)})
-        view.model = model.model
+        if not parts or _NOTHING in self.shadows:
+            parts[_NOTHING] = next(iter(live.values())).new_empty(0)
+        view = ModelTensors(parts)
+        view.model, self.selection.left_out = model.model, set(parts)  # so that new pieces join
         for i, piece in enumerate(mine):
             place = model.index[piece.name]
             view.buffers |= {i} if place in model.buffers else set()
@@ -131,7 +147,7 @@ class ShardedAverage(Average):
         sliced = list(map(model.tensor, cut))
         owners = [model.cells[i][0] for i in cut if i in model.buffers]
         slices = Guard(owners, [], [partial(_any_moved, sliced, list(map(_place, sliced)))])
-        return super().fit(view)._replace(guards=[*guard_frozen(model, waiting), slices])
+        return super().fit(view, parts)._replace(guards=[*guard_frozen(model, waiting), slices])
 
     def whole(self, model: ModelTensors) -> Average:
         """A temporary copy of all of the average. Every rank of the group must ask."""
@@ -154,13 +170,11 @@ class ShardedAverage(Average):
             target.copy_(sent)
         return result
 
-    def wanted(self, model: ModelTensors, saved: Collection[str]) -> dict[str, Tensor]:
+    def wanted(self, model: ModelTensors) -> dict[str, Tensor]:
         places = map(model.index.__getitem__, self.shapes)
         return {name: model.tensor(i) for i in places for name in model.names_of(i)}
 
     def sources(self, saved: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         # All of them are visited, since gathering a saved DTensor takes all ranks.
         found = ((piece, piece.of(whole(saved[piece.name]))) for piece in self.pieces)
-        return {
-            piece.name: part for piece, part in found if piece.rank == self.rank
-        } or self.shadows
+        return self.shadows | {piece.name: part for piece, part in found if piece.rank == self.rank}

@@ -14,6 +14,7 @@ def pair_by_name(
     names: Sequence[str],
     where: str,
     unexpected: Callable[[list[int]], list[int]] = list,
+    remedy: str = "",
 ) -> list[int]:
     """The place in `where` of each tracked name. `names` has a name for each place.
 
@@ -27,5 +28,5 @@ def pair_by_name(
     problems = [f"lacks {listed(missing)}, which the EMA tracks"] if missing else []
     problems += [f"has {listed(extra)}, which the EMA does not track"] if extra else []
     if problems:
-        raise ValueError(f"{where} {', and '.join(problems)}")
+        raise ValueError(f"{where} {', and '.join(problems)}{remedy}")
     return places

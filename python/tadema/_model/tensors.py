@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from itertools import count
 from operator import is_, ne
 from typing import Any
@@ -36,14 +36,16 @@ def _by_name(tensors: Any) -> dict[str, Tensor]:
 
 
 class ModelTensors:
-    """The parameters and persistent buffers of a module, or the tensors of a dict. Never changed.
+    """A module's parameters and persistent buffers, or a container's tensors. Never changed.
 
     Each tensor has one place, even if it is tied. A buffer's cell is its slot, so that a forward
     pass may rebind it without making this untrue.
     """
 
-    def __init__(self, model: nn.Module | dict[str, Tensor], all_buffers: bool = False) -> None:
+    def __init__(self, model: Any, all_buffers: bool = False) -> None:
         self.model = model
+        self.modules: list[nn.Module] = []
+        self.prefixes: list[str] = []
         self.slots: dict[str, Slot] = {}  # by name
         self.cells: list[Cell] = []
         self.buffers: set[int] = set()
@@ -70,18 +72,22 @@ class ModelTensors:
         slot = self.slots[name] = fsdp.slot_of(record)
         return slot
 
+    def _list(self, container: Any) -> tuple[list[Any], list[Any], list[Any]]:
+        managed = fsdp.managed_tensors()
+        own = _by_name(container)
+        for name, tensor in own.items():
+            self.slots[name] = own, name
+            found = managed.get(id(tensor))
+            self.cells.append(self._sharded(name, *found) if found else tensor)
+        fsdp.refuse_replaced({n: t for n, t in own.items() if id(t) not in managed})
+        return [container], fsdp.registry(), []
+
     def _walk(self, model: Any, all_buffers: bool) -> tuple[list[Any], list[Any], list[Any]]:
         """Fills in a slot and a cell for every name. Returns the arguments of the guard."""
         slots, cells = self.slots, self.cells
         if not isinstance(model, nn.Module):
-            managed = fsdp.managed_tensors()
-            for name, tensor in model.items():
-                slots[name] = model, name
-                found = managed.get(id(tensor))
-                cells.append(self._sharded(name, *found) if found else tensor)
-            return [], [], []
-        members: list[nn.Module] = []
-        prefixes: list[str] = []
+            return self._list(model)
+        members, prefixes = self.modules, self.prefixes
         modules.list_modules(model, "", members, prefixes)
         fsdp.refuse_flattened(members, prefixes)
         sharded = fsdp.managed_slots()
@@ -90,7 +96,7 @@ class ModelTensors:
         dicts = map(modules.parameters_of, members), map(modules.buffers_of, members)
         for module, prefix, parameters, buffers in zip(members, prefixes, *dicts, strict=True):
             # FSDP2 puts temporary tensors into a module's slots, and takes them out again.
-            records = sharded and sharded.get(id(module))
+            records = sharded and sharded.get(id(parameters))
             (keys_only if records else exact).append(parameters)
             for key, parameter in parameters.items() if parameters else ():
                 if parameter is not None:
@@ -134,6 +140,24 @@ class ModelTensors:
         self.names, self.cells = [self.names[i] for i in kept], [self.cells[i] for i in kept]
         return owners
 
+    @cached_property
+    def load_hooks(self) -> list[dict[Any, Any]]:
+        """Of the modules that have tensors of their own."""
+        owners = [m for m in self.modules if modules.parameters_of(m) or modules.buffers_of(m)]
+        return list(map(modules.load_hooks_of, owners))
+
+    @cached_property
+    def merging(self) -> list[nn.Module]:
+        """The modules with parameters of their own and a `train` that could rewrite those."""
+        own = {id(m): m for m in self.modules if type(m).train is not nn.Module.train}
+        return [module for module in own.values() if modules.parameters_of(module)]
+
+    @cached_property
+    def flags(self) -> list[Slot]:
+        """The bool attributes of modules that torch did not write."""
+        own = [vars(m) for m in self.modules if not type(m).__module__.startswith("torch.")]
+        return [(d, k) for d in own for k, v in d.items() if type(v) is bool and k != "training"]
+
     def names_of(self, place: int) -> list[str]:
         return self.ties.get(place) or [self.names[place]]
 
@@ -150,14 +174,17 @@ class ModelTensors:
 
 
 class ModelLink(Link[ModelTensors]):
-    """A model, and its tensors as they are now."""
+    """A model, and its tensors as they are now. The user's own dict or list is followed too."""
 
     def __init__(self, model: Model) -> None:
-        self.model = model if isinstance(model, nn.Module) else _by_name(model)
+        self.model: Any = (
+            model if isinstance(model, nn.Module | Mapping | list) else _by_name(model)
+        )
         super().__init__(partial(ModelTensors, self.model))
 
     def is_of(self, other: "ModelLink") -> bool:
         one, two = self.model, other.model
-        if isinstance(one, nn.Module) or isinstance(two, nn.Module):
+        if one is two or isinstance(one, nn.Module) or isinstance(two, nn.Module):
             return one is two
+        one, two = _by_name(one), _by_name(two)
         return list(one) == list(two) and all(map(is_, one.values(), two.values()))

@@ -1,7 +1,9 @@
 """Where FSDP2 keeps its sharded parameters, and the sharding schemes that cannot be averaged."""
 
+import gc
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor, nn
 
 
 def managed_slots() -> dict[int, dict[str, tuple[Any, Any]]]:
-    """By a module's id, then a parameter's key: the module that shards it, and FSDP2's record.
+    """By the id of a module's `_parameters`, then a key: its sharder, and FSDP2's record.
 
     After a forward pass the parameter's own slot may hold a temporary full tensor. FSDP2 has no
     public way to the DTensor then, nor from a submodule to the ancestor that shards it.
@@ -30,7 +32,7 @@ def managed_slots() -> dict[int, dict[str, tuple[Any, Any]]]:
                 for module, key in zip(
                     modules, (info.param_name, *info.shared_param_names), strict=True
                 ):
-                    slots.setdefault(id(module), {})[key] = (root, record)
+                    slots.setdefault(id(module._parameters), {})[key] = (root, record)
     return slots
 
 
@@ -59,6 +61,32 @@ def managed_tensors() -> dict[int, tuple[Any, Any]]:
         for form in forms
         if (tensor := vars(record).get(form)) is not None
     }
+
+
+def registry() -> list[Any]:
+    """A dict that gains a key whenever a module is sharded, if this torch has one."""
+    with suppress(ImportError, AttributeError):
+        from torch.distributed._composable_state import _module_state_mapping
+
+        return [vars(_module_state_mapping)["data"]]
+    return []
+
+
+def refuse_replaced(loose: Mapping[str, Tensor]) -> None:
+    """Raises for a parameter that stands still, since sharding took it out of its module."""
+    records = [record for own in managed_slots().values() for _, record in own.values()]
+    shapes = {record.sharded_param.shape for record in records}
+    suspects = {n: t for n, t in loose.items() if isinstance(t, nn.Parameter) and t.shape in shapes}
+    if not suspects:
+        return
+    # A parameter does not know its module, nor FSDP2 what it replaced. This search is rare.
+    alive = (vars(item) for item in gc.get_objects() if issubclass(type(item), nn.Module))
+    owned = {id(p) for own in alive for _, p in own.get("_parameters", {}).items()}
+    for name in [name for name, tensor in suspects.items() if id(tensor) not in owned][:1]:
+        raise ValueError(
+            f"parameter {name!r} is in no module, so fully_shard seems to have replaced it; build "
+            "the EMA on the module, which follows its sharding, or after fully_shard"
+        )
 
 
 _FSDP1 = (

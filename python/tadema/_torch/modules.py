@@ -1,6 +1,6 @@
 """The dicts in which modules keep their tensors and submodules, and what is special in them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 from typing import Any
 
@@ -11,8 +11,10 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 
 parameters_of, buffers_of, children_of = map(attrgetter, ("_parameters", "_buffers", "_modules"))
+load_hooks_of = attrgetter("_load_state_dict_pre_hooks")
 unsaved_buffers_of = attrgetter("_non_persistent_buffers_set")
 _WRAPPER_KEYS = frozenset({"module", "_orig_mod", "_checkpoint_wrapped_module"})
+_PRUNERS = frozenset({"FakeSparsity", "FakeStructuredSparsity"})
 _SPECTRAL_PARAMETRIZATION = getattr(parametrizations, "_SpectralNorm", ())
 
 
@@ -67,9 +69,36 @@ def walk_as_dict(kind: type) -> None:
 def exact_buffers(module: nn.Module) -> list[str]:
     """Spectral norm's vectors must keep length 1, and a pruning mask must stay 0 or 1."""
     keys = ["_u", "_v"] if isinstance(module, _SPECTRAL_PARAMETRIZATION) else []
+    if type(module).__name__ in _PRUNERS:  # by name, as torch.ao is moving to torchao
+        keys.append("mask")
     for hook in module._forward_pre_hooks.values():
         if isinstance(hook, SpectralNorm):
             keys += [f"{hook.name}_u", f"{hook.name}_v"]
         elif isinstance(hook, BasePruningMethod):
             keys.append(f"{hook._tensor_name}_mask")
     return keys
+
+
+def parameter_slots(modules: Iterable[nn.Module]) -> Iterator[tuple[Any, str]]:
+    """The dict and key of every parameter and buffer."""
+    owners = (owner for module in modules for owner in (module._parameters, module._buffers))
+    return ((owner, key) for owner in owners for key, _ in owner.items())
+
+
+def while_unmerged(modules: list[nn.Module], action: Callable[[], None]) -> None:
+    """Runs `action` with the modules in training mode.
+
+    A layer's own `train(False)` may merge its adapter into its weight, and `train(True)` subtract
+    it again. That is right only if the adapter is not replaced in between.
+    """
+    resting = [module for module in modules if not module.training]
+    modes = [(member, member.training) for module in resting for member in module.modules()]
+    try:
+        for module in resting:
+            module.train(True)
+        action()
+    finally:
+        for module in resting:
+            module.train(False)
+        for member, mode in modes:
+            member.training = mode

@@ -1,7 +1,8 @@
 """The checkpoint format (docs/checkpoints.md). Every release reads all the earlier versions."""
 
+import json
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from torch import Tensor
@@ -18,6 +19,7 @@ from .lent import CheckpointDict, CheckpointShadows
 FORMAT_VERSION = 1
 _TIMING_KEYS = ("start_after", "every", "sync_every")
 _CUSTOM = "custom"
+_START = "built_with"  # in the schedule, whose keys a distributed checkpoint may vary
 
 
 def encode_schedule(schedule: Any) -> dict[str, Any]:
@@ -67,15 +69,20 @@ def _check_version(state: Any) -> None:
         )
 
 
-def encode(step: int, timing: Timing, shadows: Mapping[str, Tensor]) -> dict[str, Any]:
-    return {
-        "format_version": FORMAT_VERSION,
-        "step": step,
-        "schedule": encode_schedule(timing.schedule),
-        **{key: getattr(timing, key) for key in _TIMING_KEYS},
-        "count": len(shadows),
-        "shadows": dict(shadows),
-    }
+def encode_timing(timing: Timing) -> dict[str, Any]:
+    settings = {key: getattr(timing, key) for key in _TIMING_KEYS}
+    return {"schedule": encode_schedule(timing.schedule), **settings}
+
+
+def encode(
+    step: int, timing: Timing, shadows: Mapping[str, Tensor], start: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    """`start` has the settings that the run was built with, if it has changed in any way since."""
+    settings = encode_timing(timing)
+    if start is not None:
+        settings["schedule"][_START] = json.dumps(start)
+    counted = {"count": len(shadows), "shadows": dict(shadows)}
+    return {"format_version": FORMAT_VERSION, "step": step, **settings, **counted}
 
 
 def lend(state: dict[str, Any], average: Average, model: ModelLink) -> dict[str, Any]:
@@ -84,8 +91,22 @@ def lend(state: dict[str, Any], average: Average, model: ModelLink) -> dict[str,
     return {**state, "schedule": CheckpointDict(state["schedule"]), "shadows": shadows}
 
 
-def decode(state: Any, current: Schedule) -> tuple[int, Timing, Mapping[str, Tensor]]:
-    """The checked step, timing and shadows of a checkpoint."""
+def has_start(state: Mapping[str, Any]) -> bool:
+    """Whether the run has changed a setting, or thawed a parameter, since it was built."""
+    return _START in state["schedule"]
+
+
+def _any_callable(t: int) -> float:
+    return 0.0
+
+
+def decode(
+    state: Any, current: Schedule, given: Mapping[str, Any] | None = None
+) -> tuple[int, Timing, Mapping[str, Tensor], dict[str, Any]]:
+    """The checked step, timing, shadows and starting settings of a checkpoint.
+
+    A setting that the script has `given` is kept if the saved run was built with another.
+    """
     _check_version(state)
     if "members" in state:
         raise ValueError("this is an EMAGroup's checkpoint; load one of its 'members' into an EMA")
@@ -94,9 +115,16 @@ def decode(state: Any, current: Schedule) -> tuple[int, Timing, Mapping[str, Ten
         raise TypeError("the checkpoint's 'shadows' is not a dict of tensors by name")
     if isinstance(state["shadows"], CheckpointShadows):
         state["shadows"].refuse_if_outdated()
-    schedule = decode_schedule(state["schedule"], current)
-    timing = Timing(schedule, *(state[key] for key in _TIMING_KEYS))
-    return checked_count("the checkpoint's step", state["step"], 0), timing, state["shadows"]
+    schedule = decode_schedule(state["schedule"], _any_callable)
+    saved = Timing(schedule, *(state[key] for key in _TIMING_KEYS))
+    start, edits = {**encode_timing(saved), **json.loads(state["schedule"].get(_START, "{}"))}, {}
+    for key, value in (given or {}).items():
+        if start[key] != (encoded := encode_schedule(value) if key == "schedule" else value):
+            edits[key], start[key] = value, encoded
+    if "schedule" not in edits:
+        edits["schedule"] = decode_schedule(state["schedule"], current)
+    step = checked_count("the checkpoint's step", state["step"], 0)
+    return step, replace(saved, **edits), state["shadows"], start
 
 
 def check_count(state: Mapping[str, Any]) -> None:

@@ -1,6 +1,9 @@
 """A model's state dict under its plain names, as copies."""
 
+import inspect
 from collections import OrderedDict
+from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,34 +13,68 @@ from tadema_kernels import is_dtensor, tensors_in, whole
 
 from .._core.average import Pairs
 from .._core.memory import allocate
-from .._torch.modules import plain_names
+from .._model.tensors import ModelTensors
+from .._torch.modules import parameter_slots, plain_names
 from .copier import Copier
+from .interrupts import uninterrupted
 
 
-def raw_state(pairs: Pairs) -> dict[str, Any]:
-    model = pairs.model.model
-    return model.state_dict(keep_vars=True) if isinstance(model, nn.Module) else model
+@cache
+def _takes_keep_vars(kind: Any) -> bool:
+    parameters = inspect.signature(kind.state_dict).parameters.values()
+    return any(p.name == "keep_vars" or p.kind is p.VAR_KEYWORD for p in parameters)
 
 
-def exposes_tracked_tensors(pairs: Pairs, state: dict[str, Any]) -> bool:
-    """False where a state-dict hook has put something derived in a tracked tensor's place."""
-    return set(map(id, state.values())).issuperset(map(id, tensors_in(pairs.cells)))
+def _raw_state(model: ModelTensors) -> dict[str, Any]:
+    if not model.modules:
+        return {name: model.tensor(place) for name, place in model.index.items()}
+    kind: Any = type(model.model)
+    state: dict[str, Any] = model.model.state_dict(
+        **{"keep_vars": True} if _takes_keep_vars(kind) else {}
+    )
+    return state
 
 
-def copy_state(
-    pairs: Pairs, state: dict[str, Any], full: bool, device: torch.device | None, copier: Copier
+def _state_with(model: ModelTensors, live: Sequence[Tensor], others: list[Tensor]) -> Any:
+    """Rebinds the model's slots for a moment, and writes none of its tensors."""
+    model.forget_derived()
+    stand_ins, states = dict(zip(map(id, live), others, strict=True)), []
+    slots = [(o, k, o[k]) for o, k in parameter_slots(model.modules) if id(o[k]) in stand_ins]
+
+    def read() -> None:
+        try:
+            for owner, key, tensor in slots:
+                owner[key] = stand_ins[id(tensor)]
+            states.append(_raw_state(model))
+        finally:
+            for owner, key, tensor in slots:
+                owner[key] = tensor
+
+    uninterrupted(read)
+    return states[0]
+
+
+def averaged_state(
+    pairs: Pairs, sources: Sequence[Tensor], full: bool, device: Any, copier: Copier
 ) -> dict[str, Any]:
-    """`state` with the average for each tracked tensor, in that tensor's dtype. Ties are kept."""
-    live = tensors_in(pairs.cells)
+    """With `sources` for the tracked tensors, in the dtypes of those. Ties are kept."""
+    live, state = tensors_in(pairs.cells), _raw_state(pairs.model)
 
     def gathering(tensor: Tensor) -> Tensor:
         if is_dtensor(tensor):
             return torch.empty(tensor.shape, dtype=tensor.dtype, device=device or tensor.device)
         return allocate([tensor], None, device)[0]
 
-    averages = list(map(gathering, live)) if full else allocate(live, None, device)
-    copier.prepare(averages, pairs.shadows, pairs.names)()
-    copies: dict[int, Any] = dict(zip(map(id, live), averages, strict=True))
+    # A state-dict hook may drop a tensor, or put something derived from it in its place.
+    is_plain = set(map(id, state.values())).issuperset(map(id, live))
+    if is_plain:
+        averages = list(map(gathering, live)) if full else allocate(live, None, device)
+    else:
+        averages = allocate(live)
+    copier.prepare(averages, sources, pairs.names)()
+    copies: dict[int, Any] = dict(zip(map(id, live), averages, strict=True)) if is_plain else {}
+    if not is_plain:
+        state = _state_with(pairs.model, live, averages)
     for value in state.values():
         if id(value) not in copies and isinstance(value, Tensor):
             plain = (whole(value) if full else value).detach()

@@ -4,12 +4,13 @@ import weakref
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from tadema_kernels import COPY, Link, Rate, Table, is_dtensor, local, tensors_in
+from tadema_kernels import COPY, Link, Rate, Table, is_dtensor, local, sharded_like
 
-from .._core.average import Average, Pairs, name_label
-from .._core.memory import fits
+from .._core.average import Average, name_label
+from .._core.memory import address, holds, is_borrowed
 from .._model.pairing import listed, pair_by_name
 from .._model.tensors import ModelLink, ModelTensors
 
@@ -18,18 +19,15 @@ class _Built(NamedTuple):
     parts: tuple[Table]
     model: ModelTensors
     shadows: dict[int, Tensor]  # by place
-
-
-def _address(tensor: Tensor) -> int:
-    """Where this rank has no element of a tensor, that is no address to go by."""
-    return int(local(tensor).data_ptr()) if local(tensor).numel() else id(tensor)
+    borrowed: set[int]  # the places that are not in the table
+    token: object  # tells one build from another, and keeps no tensor alive
 
 
 def _pair(average: Average, link: ModelLink, where: str, live: Any, spare_live: bool) -> _Built:
     model = link.current()
     places, left_out = average.selection.match(average.shadows, model, where)
-    if live is not None:  # only the live model's parameters may still be waiting to be tracked
-        live = live.current()
+    live = live and live.current()
+    if live and average.selection.trainable_only:  # only the live model's may wait to be tracked
         unknown = [model.names[i] for i in left_out if model.names[i] not in live.index]
         pair_by_name(
             (), {}, [n for n in unknown if model.tensor(model.index[n]).requires_grad], where
@@ -40,14 +38,19 @@ def _pair(average: Average, link: ModelLink, where: str, live: Any, spare_live: 
         if any(average.shadows[name] is not shadows[place] for name in tied):
             raise ValueError(f"{where} ties {listed(tied)}, whose averages differ")
     if spare_live:
-        shared = {_address(live.tensor(live.index[n])) for n in average.shadows if n in live.index}
-        shadows = {i: shadows[i] for i in places if _address(model.tensor(i)) not in shared}
+        shared = {address(live.tensor(live.index[n])) for n in average.shadows if n in live.index}
+        shadows = {i: shadows[i] for i in places if address(model.tensor(i)) not in shared}
         if not shadows:
             raise ValueError(f"{where} has no tensor of its own: all are the live model's")
-    label = partial(name_label, [model.names[i] for i in shadows], where, "the average")
-    cells, sources = tuple([model.cells[i] for i in shadows]), tuple(shadows.values())
-    options: Any = {"backend": average.backend, "guards": [model.guard], "copying": True}
-    return _Built((Table([cells], sources, label, **options),), model, shadows)
+    # Memory that torch does not own may be mapped read-only, so it is written only if it differs.
+    borrowed = set() if spare_live else {i for i in shadows if is_borrowed(model.tensor(i))}
+    borrowed = {i for i in borrowed if model.tensor(i).shape == shadows[i].shape}
+    own = [i for i in shadows if i not in borrowed]
+    label = partial(name_label, [model.names[i] for i in own], where, "the average")
+    cells, sources = tuple([model.cells[i] for i in own]), tuple([shadows[i] for i in own])
+    guards = [model.guard, live.guard] if spare_live else [model.guard]
+    options: Any = {"backend": average.backend, "guards": guards, "copying": True}
+    return _Built((Table([cells], sources, label, **options),), model, shadows, borrowed, object())
 
 
 class Receiver(Link[_Built]):
@@ -72,27 +75,24 @@ class Receiver(Link[_Built]):
         """Call `current` first, which raises if it cannot be done."""
         built: _Built = self.built
         built.parts[0].launch(rate)
+        for place in built.borrowed:
+            if not holds(tensor := built.model.tensor(place), shadow := built.shadows[place]):
+                Table([(tensor,)], (shadow,), copying=True).launch(rate)
         built.model.forget_derived()
 
-    def house(self, average: Average, pairs: Pairs) -> None:
-        """Makes a target hold the average, and the average live in its parameters where it can.
 
-        Should one be cast or replaced later, the alias keeps the average, and is copied from.
-        Buffers stay private, since a forward pass in training mode overwrites them.
-        """
-        _, own, shadows = self.current()
-        # Parameters that `trainable_only` leaves out are their own average.
-        live = pairs.model
-        frozen = [n for i in pairs.waiting for n in live.names_of(i) if n in own.index]
-        sides = [tensors_in([side.cells[side.index[n]] for n in frozen]) for side in (own, live)]
-        label = partial(name_label, frozen, "the target", "the model")
-        Table(sides[:1], sides[1], label, backend=average.backend, copying=True).launch(COPY)
-        self.write()
-        homes = {
-            id(shadow): tensor.detach()
-            for place, shadow in shadows.items()
-            if (type(tensor := own.tensor(place)) is nn.Parameter or is_dtensor(tensor))
-            and not tensor.is_inference()
-            and fits(tensor, shadow, shadow.dtype, shadow.device)
-        }
-        average.replace({n: homes.get(id(old), old) for n, old in average.shadows.items()})
+@torch.no_grad()
+def copy_frozen(average: Average, live: ModelTensors, other: ModelTensors) -> None:
+    """A weight that has never trained is its own average, so another model must have it too."""
+    for place in average.selection.match(average.shadows, live, "the model")[1]:
+        source = live.tensor(place)
+        for name in filter(other.index.__contains__, live.names_of(place)):
+            tensor = other.tensor(other.index[name])
+            # Packed weights mean nothing without the state that is kept beside them.
+            is_plain = all(
+                type(t) in (Tensor, nn.Parameter) or is_dtensor(t) for t in (source, tensor)
+            )
+            if is_plain and tensor.shape == source.shape and not (tensor.is_meta or source.is_meta):
+                values = sharded_like(source, tensor)
+                if address(tensor) != address(source) and not holds(tensor, values):
+                    local(tensor).copy_(local(values))

@@ -29,14 +29,19 @@ def weight_of(decay: Any) -> float:
     return 1 - checked_number("decay", decay, 0, 1)
 
 
+def refuse_capture() -> None:
+    """Call it where a count that is kept on the host decides the update."""
+    if is_capturing():
+        raise RuntimeError("a CUDA graph would freeze the count of updates; use tadema.EMA")
+
+
 class Mirror:
     """The host's copy of a 0-d buffer, so that one on a GPU is read only after others wrote it."""
 
     _known: tuple[Tensor, int, int] | None = None
 
     def read(self, buffer: Tensor) -> int:
-        if is_capturing():
-            raise RuntimeError("a CUDA graph would freeze the count of updates; use tadema.EMA")
+        refuse_capture()
         known = self._known
         if known is not None and known[0] is buffer and known[1] == buffer._version:
             return known[2]
@@ -55,6 +60,7 @@ class Mirror:
 class DropIn:
     """Its helpers are made at first use, and are left out of pickles and copies."""
 
+    _swapped = False  # whether `copy_to` has been called since the last `store` or `restore`
     _module_links = cached_property(lambda self: ModuleLinks())
     _list_link = cached_property(lambda self: ListLink(owning=True))
     _copy_link = cached_property(lambda self: ListLink(False, "the model", "the average"))

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from tadema_kernels import COPY, Link, Rate, Table, check_pair, is_strided, tensors_in
 
-from .._core.memory import allocate, fits
+from .._core.memory import allocate, fits, holds
 from .._model.tensors import ModelLink
 from .._torch import fsdp
+from .._weights.blocks import OPEN, refuse_inside
 from .._weights.interrupts import uninterrupted
 from .._weights.shards import refuse_foreign_shards
 
@@ -65,6 +66,8 @@ class ListLink(Link[Table]):
         if copied != self._copied:
             self.built, self._copied = None, copied
         pairs = tuple(shadows), tuple(live)
+        if OPEN:
+            refuse_inside("a drop-in's update or copy", pairs[0] + pairs[1])
         self.current(pairs).launch(rate, pairs)
         torch.clear_autocast_cache()
 
@@ -77,6 +80,14 @@ class ListLink(Link[Table]):
         model = ModelLink(parameters).current()
         shards = tensors_in([model.cells[place] for place in model.index.values()])
         uninterrupted(partial(self.update, shards, values, COPY), model.forget_derived)
+
+
+def store_live(owner: Any, key: str, parameters: list[Tensor], store: Callable[..., None]) -> None:
+    """The original's `store`, unless the model still holds the average from an earlier one."""
+    is_swapped = owner._swapped and getattr(owner, key) is not None
+    if not (is_swapped and all(map(holds, parameters, owner.shadow_params))):
+        store(parameters)
+        owner._swapped = False
 
 
 def load_list(

@@ -12,6 +12,7 @@ from tadema_kernels import Link, Rate, Table, tensors_in
 from .._core.average import name_label
 from .._model.pairing import pair_by_name
 from .._model.tensors import ModelTensors
+from .._weights.blocks import OPEN, refuse_inside
 from ._lists import follow_layouts
 
 
@@ -62,6 +63,7 @@ def _wrapper_prefix(outer: ModelTensors, inner: ModelTensors) -> str:
 class _Built(NamedTuple):
     parts: tuple[Table]
     written: ModelTensors
+    live: list[Any]  # the cells
 
 
 def _pair(average: nn.Module, reference: Any, rules: Rules) -> _Built:
@@ -100,7 +102,7 @@ def _pair(average: nn.Module, reference: Any, rules: Rules) -> _Built:
     table = Table(
         columns[:1], columns[1], partial(name_label, names, *sides), lenient=True, **options
     )
-    return _Built((table,), live if rules.into_model else own)
+    return _Built((table,), live if rules.into_model else own, live.cells)
 
 
 class ModuleLinks(weakref.WeakKeyDictionary[nn.Module, dict[bool, Any]]):
@@ -116,6 +118,8 @@ class ModuleLinks(weakref.WeakKeyDictionary[nn.Module, dict[bool, Any]]):
                 raise TypeError(f"expected the live module, not a {type(model).__name__}")
             link = Link(partial(_pair, average, weakref.ref(model), rules))
             self.setdefault(model, {})[rules.into_model] = average, rules, link
-        (table,), written = link.current()
+        (table,), written, live = link.current()
+        if OPEN:
+            refuse_inside("a drop-in's update", tensors_in(live))
         table.launch(rate)
         written.forget_derived()

@@ -10,8 +10,8 @@ from tadema_kernels import Rate
 
 from .._extras import needs_extra
 from ..schedules import Schedule
-from ._base import DropIn, optional_schedule, scheduled_decay, weight_of
-from ._lists import load_list
+from ._base import DropIn, optional_schedule, refuse_capture, scheduled_decay, weight_of
+from ._lists import load_list, store_live
 
 with needs_extra("diffusers"):
     from diffusers import training_utils
@@ -24,6 +24,8 @@ _NEGATED = bytes.maketrans(b"\0\1", b"\1\0")
 
 class EMAModel(DropIn, training_utils.EMAModel):
     """diffusers' `EMAModel` with a fused update. `schedule` replaces the decay and its warm-up."""
+
+    temp_stored_params: Any
 
     def __init__(
         self, parameters: Any, *args: Any, schedule: Schedule | float | None = None, **kwargs: Any
@@ -50,20 +52,25 @@ class EMAModel(DropIn, training_utils.EMAModel):
             frozen = bytes(map(_requires_grad, live)).translate(_NEGATED)
         except AttributeError:  # the update names the item that is no tensor
             frozen = None
+        refuse_capture()
         step = self.optimization_step + 1
         decay = self.get_decay(step)
         self._list_link.update(self.shadow_params, live, Rate((weight_of(decay),), step), frozen)
         self.optimization_step = step
         self.cur_decay_value: Any = decay
 
+    def store(self, parameters: Iterable[Tensor]) -> None:
+        store_live(self, "temp_stored_params", list(parameters), super().store)
+
     def copy_to(self, parameters: Iterable[Tensor]) -> None:
+        self._swapped = True
         self._copy_link.overwrite(parameters, self.shadow_params)
 
     def restore(self, parameters: Iterable[Tensor]) -> None:
         if self.temp_stored_params is None:
             raise RuntimeError("there is nothing to restore; call store() first")
         self._restore_link.overwrite(parameters, self.temp_stored_params)
-        self.temp_stored_params: Any = None
+        self._swapped, self.temp_stored_params = False, None
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if not self.shadow_params or state_dict.get("shadow_params") is None:

@@ -8,7 +8,7 @@ from tadema_kernels import COPY
 
 from .._extras import needs_extra
 from ..schedules import Schedule
-from ._base import DropIn, optional_schedule, scheduled_decay, weight_of
+from ._base import DropIn, optional_schedule, refuse_capture, scheduled_decay, weight_of
 from ._modules import Rules
 
 with needs_extra("timm"):
@@ -41,6 +41,8 @@ class ModelEmaV3(DropIn, model_ema.ModelEmaV3):
         return scheduled_decay(self.schedule, step - self.update_after_step)
 
     def update(self, model: nn.Module, step: int | None = None) -> None:
+        if step is not None:
+            refuse_capture()
         self._step[0] = step if isinstance(step, int) else None
         super().update(model, step)
 

@@ -12,8 +12,8 @@ from tadema_kernels import Rate
 from .._extras import needs_extra
 from .._weights.interrupts import Action, Swap
 from ..schedules import Adaptive, Schedule, weight_at
-from ._base import DropIn, optional_schedule, weight_of
-from ._lists import load_list
+from ._base import DropIn, optional_schedule, refuse_capture, weight_of
+from ._lists import load_list, store_live
 
 with needs_extra("torch-ema"):
     import torch_ema
@@ -62,18 +62,24 @@ class ExponentialMovingAverage(DropIn, torch_ema.ExponentialMovingAverage):  # t
         if self.num_updates is None:
             rate = self._keyed_rate(weight_of(self.decay), None)
             return self._list_link.update(self.shadow_params, live, rate)
+        refuse_capture()
         step = self.num_updates + 1
         schedule = _warm_up(float(self.decay)) if self.schedule is None else self.schedule
         self._list_link.update(self.shadow_params, live, Rate((weight_at(schedule, step),), step))
         self.num_updates = step
 
+    def store(self, parameters: Parameters = None) -> None:
+        store_live(self, "collected_params", self._get_parameters(parameters), super().store)
+
     def copy_to(self, parameters: Parameters = None) -> None:
+        self._swapped = True
         self._copy_link.overwrite(self._get_parameters(parameters), self.shadow_params)
 
     def restore(self, parameters: Parameters = None) -> None:
         if self.collected_params is None:
             raise RuntimeError("there is nothing to restore; call store() first")
         self._restore_link.overwrite(self._get_parameters(parameters), self.collected_params)
+        self._swapped = False
 
     def average_parameters(self, parameters: Parameters = None) -> Swap:
         return Swap(partial(self._prepare_swap, parameters))
@@ -82,7 +88,7 @@ class ExponentialMovingAverage(DropIn, torch_ema.ExponentialMovingAverage):  # t
         live = self._get_parameters(parameters)
         nested, outer = self._applied, self.collected_params if self._applied else None
         with torch.no_grad():
-            self.store(live)
+            super().store(live)
         # Held here, since a store() or a load inside the block replaces the attribute.
         stored: Any = self.collected_params
 
