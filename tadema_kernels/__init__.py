@@ -42,7 +42,6 @@ from .scalars import math_for as math_for
 from .step import Step as Step
 from .step import upload as upload
 from .table import Cell as Cell
-from .table import Label as Label
 from .table import Stepped as Stepped
 from .table import Table as Table
 from .table import tensors_in as tensors_in

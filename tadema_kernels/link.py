@@ -33,7 +33,7 @@ class Link(Generic[T]):
 
 
 def _contents(container: Any, keys_only: bool) -> list[Any]:
-    if isinstance(container, list):
+    if isinstance(container, list) or not hasattr(container, "items"):
         return list(container)
     items = container.items()
     return list(chain.from_iterable(((k, v is None) for k, v in items) if keys_only else items))

@@ -404,9 +404,6 @@ class EMA(Averager):
         """The checkpoint. As with a module's, its tensors are the EMA's own and not copies."""
         # The model's own state dict would hold the average too, and training would resume from it.
         refuse_inside_applied(self._average, self._model, "state_dict()")
-        return self._checkpoint()
-
-    def _checkpoint(self) -> dict[str, Any]:
         shadows, timing = self.shadows, self._clock.timing
         has_thawed = not self._average.filters.left_out.isdisjoint(shadows)
         has_changed = has_thawed or self._start != checkpoint.encode_timing(timing)

@@ -70,3 +70,45 @@ def test_sgds_buffer_starts_undamped_after_steps_that_overflowed(device, between
     optimizer.step()
     assert_same(param.detach(), -torch.ones(3))
     assert_same(optimizer.state_dict()["state"][0]["momentum_buffer"], torch.ones(3))
+
+
+def stepped_by(module, name, options, edit):
+    """A parameter after three steps, with an edit of the optimizer after the first."""
+    param = nn.Parameter(torch.zeros(3))
+    param.grad, optimizer = torch.ones(3), getattr(module, name)([param], lr=1.0, **options)
+    optimizer.step()
+    edit(optimizer)
+    optimizer.step()
+    optimizer.step()
+    return param.detach()
+
+
+EDITS = {
+    "a number among the states": ("Adam", {}, lambda o: o.state.update(global_step=3)),
+    "a tuple of parameters": (
+        "Adam",
+        {},
+        lambda o: o.param_groups[0].update(params=tuple(o.param_groups[0]["params"])),
+    ),
+    "momentum switched on": (
+        "SGD",
+        {"dampening": 0.5},
+        lambda o: o.param_groups[0].update(momentum=0.9),
+    ),
+    "momentum switched off": (
+        "SGD",
+        {"dampening": 0.5, "momentum": 0.9},
+        lambda o: o.param_groups[0].update(momentum=0),
+    ),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_between_steps(edit):
+    expected = stepped_by(torch.optim, *EDITS[edit])
+    torch.testing.assert_close(stepped_by(tadema.optim, *EDITS[edit]), expected)
+
+
+def test_a_misspelt_back_end_is_refused_at_once():
+    with pytest.raises(ValueError, match="backend must be None or one of"):
+        tadema.optim.SGD([nn.Parameter(torch.ones(1))], backend="gpu")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from tadema_kernels import Step, is_capturing, rules
+from tadema_kernels import Step, choice, is_capturing, rules
 
 from .._core.claim import Claim, after_each_step
 from .._core.engine import Averager, Engine
@@ -40,6 +40,7 @@ class Fused(Optimizer):
         self._start(ema, backend)
 
     def _start(self, ema: EMA | EMAGroup | None, backend: str | None) -> None:
+        choice.check_name(backend)
         self._backend, self._claim = backend, Claim(self)
         self._states: OptimizerStates | None = None
         self._captured: list[Tensor] = []  # counts that a CUDA graph may still advance

@@ -70,6 +70,7 @@ class OptimizerStates:
 
     def __init__(self, optimizer: Any, grads: Any, previous: "OptimizerStates | None") -> None:
         groups, keys = optimizer.param_groups, optimizer._keys
+        self._keys = keys
         everyone = [
             (p, g, i) for g, group in enumerate(groups) for i, p in enumerate(group["params"])
         ]
@@ -113,7 +114,8 @@ class OptimizerStates:
             if own:
                 state = optimizer.state[param]
                 state.update({"step": step, **made} if optimizer._keeps_step else made)
-        containers = [optimizer._containers, optimizer.state, *optimizer.state.values()]
+        containers = [optimizer._containers, optimizer.state]
+        containers += [state for state in optimizer.state.values() if isinstance(state, dict)]
         containers += [group["params"] for group in groups]
         alarms = [partial(_any_has_gradient, unstepped)] if unstepped else []
         self.guard = Guard(containers, [], alarms)
@@ -158,6 +160,8 @@ class OptimizerStates:
 
     def _counts_for(self, other: "OptimizerStates", found: Any, keeps_step: bool) -> bool:
         """Whether these counts are still those of the other's parameters and states."""
+        if not keeps_step and self._keys != other._keys:  # momentum was switched on or off
+            return False
         key = "step" if keeps_step else "momentum_buffer"
         mine = self._steps if keeps_step else [(*own, None)[0] for own in self.states.values()]
         ours = [*self.params.values(), *mine]
