@@ -21,24 +21,27 @@ struct Average {
   static constexpr bool kReadsOutputs = true;
   bool from_param;
   Real<Shadow> factor;
+  Dither dither;
   uint32_t key;
 
   TADEMA_INLINE Average(const Blend& blend, int64_t index)
       : from_param(blend.from_param),
         factor(Real<Shadow>(blend.factor)),
+        dither(blend.dither),
         key(scramble(blend.key ^ uint32_t(index))) {}
 
   TADEMA_INLINE void operator()(uint32_t element, Shadow& shadow, Param param) const {
     const Real<Shadow> s = widen(shadow), p = Real<Shadow>(widen(param));
-    const Real<Shadow> moved = choose(from_param, p, s) + factor * (p - s);
-    const Real<Shadow> result = is_finite(moved) ? moved : p;
+    const Real<Shadow> gap = p - s;
+    Real<Shadow> increment = factor * gap;
+    if constexpr (!std::is_same_v<Shadow, double>) increment += dither.of(s);
+    const Real<Shadow> moved = choose(from_param, p, s) + increment;
+    const Real<Shadow> result = is_finite_nonzero(gap) ? moved : p;
     if constexpr (std::is_same_v<Shadow, BFloat16> && std::is_same_v<Param, BFloat16>) {
       // The result lies between two bf16 numbers or is one, so rounding has no edge to mind.
       shadow = {uint16_t((bit_cast<uint32_t>(result) + rounding_noise(key, element)) >> 16)};
-    } else if constexpr (sizeof(Shadow) == 2) {
-      shadow = round_with(Shadow{}, result, rounding_noise(key, element));
     } else {
-      shadow = result;
+      shadow = narrow<Shadow>(result, rounding_noise(key, element));
     }
   }
 };

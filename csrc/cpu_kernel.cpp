@@ -1,3 +1,9 @@
+// With its generic tuning GCC loads a vector again for each use, which leaves fewer cache misses in
+// flight. This comes before the headers, since GCC inlines only among functions of one tuning.
+#if defined(__x86_64__) && !defined(__clang__)
+#pragma GCC target("tune=skylake-avx512,prefer-vector-width=512")
+#endif
+
 #include "cpu_kernel.h"
 
 #include <pthread.h>

@@ -27,6 +27,9 @@ struct alignas(16) Quad {
   uint32_t words[4];
 };
 
+// What one 64-bit access moves.
+using Pair __attribute__((may_alias)) = uint64_t;
+
 // nvcc splits plain assignments of a Quad into words, for some architectures or for all.
 TADEMA_INLINE Quad load_quad(const Quad* from) {
 #ifdef __CUDA_ARCH__
@@ -51,7 +54,7 @@ TADEMA_INLINE void store_quad(Quad* to, const Quad& quad) {
 }
 
 // One thread's elements of one array: `kInFlight` packs of N, a block's width apart.
-// A pack is a single element, or else fills whole 128-bit accesses.
+// A pack is a single element, or else fills one 64-bit access or whole 128-bit ones.
 template <class T, int N, int kInFlight>
 struct Packs {
   static constexpr int kQuads = N * sizeof(T) / sizeof(Quad);
@@ -61,6 +64,9 @@ struct Packs {
   TADEMA_INLINE void load(int k, int at) {
     if constexpr (N == 1) {
       items[k][0] = array[at];
+    } else if constexpr (kQuads == 0) {
+      const Pair pair = *reinterpret_cast<const Pair*>(array + at);
+      memcpy(items[k], &pair, sizeof pair);
     } else {
       TADEMA_UNROLL
       for (int q = 0; q < kQuads; ++q) {
@@ -75,6 +81,10 @@ struct Packs {
       return;
     } else if constexpr (N == 1) {
       array[at] = items[k][0];
+    } else if constexpr (kQuads == 0) {
+      Pair pair;
+      memcpy(&pair, items[k], sizeof pair);
+      *reinterpret_cast<Pair*>(array + at) = pair;
     } else {
       TADEMA_UNROLL
       for (int q = 0; q < kQuads; ++q) {
@@ -127,10 +137,16 @@ template <class Operation, class... T>
 TADEMA_INLINE void sweep_tile(const Operation& operation, uint32_t first, int count, int thread,
                               T*... arrays) {
   // Sizes are powers of two, so the lowest bit of their union is the smallest of them.
-  constexpr int kSizes = (sizeof(T) | ...), kPack = sizeof(Quad) / (kSizes & -kSizes);
+  constexpr int kSizes = (sizeof(T) | ...), kSmallest = kSizes & -kSizes;
+  // Eight fp16 weights with their fp32 states would spill.
+  constexpr bool kHasWideStates = sizeof...(T) > 2 && kSizes != kSmallest;
+  constexpr int kPack = kHasWideStates ? 4 : sizeof(Quad) / kSmallest;
   // About 128 bytes are in flight: enough to fill the bus, and more would cost registers. fp64
   // arithmetic needs so many of those that it gets half.
-  constexpr int kBytes = (sizeof(T) + ...), kBudget = kSizes & sizeof(double) ? 64 : 128;
+  // A step of 16-bit weights needs some for its noise.
+  constexpr bool kIsRoundedStep = sizeof...(T) > 2 && kSmallest == 2;
+  constexpr int kBytes = (sizeof(T) + ...);
+  constexpr int kBudget = kSizes & sizeof(double) ? 64 : kIsRoundedStep ? 96 : 128;
   constexpr int kFit = kBudget / (kPack * kBytes);
   constexpr int kMost = kBlockElements / kBlockThreads / kPack;
   constexpr int kInFlight = kFit >= 4 && kMost >= 4 ? 4 : kFit >= 2 && kMost >= 2 ? 2 : 1;

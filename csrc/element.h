@@ -29,6 +29,11 @@ struct Float16 {
 template <class T>
 using Real = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
+// The type of an optimizer's states for a parameter of T. A squared gradient is out of fp16's
+// range.
+template <class T>
+using State = std::conditional_t<std::is_same_v<T, Float16>, float, T>;
+
 // A setting, worked out in fp64 and kept in both precisions. Most cards are slow at fp64, its
 // conversions included, so the loops over fp32 and 16-bit elements must not need any.
 struct Constant {
@@ -51,14 +56,22 @@ TADEMA_INLINE To bit_cast(From from) {
 
 constexpr uint32_t kMagnitude = 0x7fffffff;
 constexpr uint32_t kInfinity = 0x7f800000;
+constexpr uint32_t kSignAndExponent = 0xff800000;
 // Bounds of the 16-bit formats, as fp32 bits.
 constexpr uint32_t kBFloat16Max = 0x7f7f0000, kBFloat16Overflow = 0x7f7f8000;
 constexpr uint32_t kFloat16Max = 0x477fe000, kFloat16Overflow = 0x477ff000;
 constexpr uint32_t kFloat16MinNormal = 0x38800000;
 constexpr uint32_t kFloat16Rebias = (127 - 15) << 23;
 
-TADEMA_INLINE bool is_finite(float x) { return ::fabsf(x) <= 0x1.fffffep127f; }
-TADEMA_INLINE bool is_finite(double x) { return ::fabs(x) <= 0x1.fffffffffffffp1023; }
+// In one comparison: only zeros and infinities equal their double, and NaN is unordered.
+template <class R>
+TADEMA_INLINE bool is_finite_nonzero(R x) {
+#ifdef __CUDA_ARCH__
+  return x < x + x || x > x + x;
+#else
+  return __builtin_islessgreater(x, x + x);
+#endif
+}
 
 // nvcc would compile a loop twice over to spare it this one instruction.
 template <class R>
@@ -141,6 +154,16 @@ TADEMA_INLINE T narrow(Real<T> x) {
   }
 }
 
+// Rounds stochastically, if T has 16 bits.
+template <class T>
+TADEMA_INLINE T narrow(Real<T> x, uint32_t noise) {
+  if constexpr (sizeof(T) == 2) {
+    return round_with(T{}, x, noise);
+  } else {
+    return x;
+  }
+}
+
 template <class To, class From>
 TADEMA_INLINE To convert(From x) {
   if constexpr (std::is_same_v<To, From>) {
@@ -149,6 +172,26 @@ TADEMA_INLINE To convert(From x) {
     return narrow<To>(Real<To>(widen(x)));
   }
 }
+
+// A fraction of an ulp to add to an fp32 increment, so that one too small to survive rounding still
+// moves the sum at the right share of the steps. It is the same for every element of an update.
+struct Dither {
+  float to_ulp, fraction;
+
+  // Successive turns step by the golden ratio, which covers (-1/2, 1/2) more evenly than chance.
+  static TADEMA_INLINE float fraction_at(uint32_t turn) {
+    return float(int32_t(turn * 0x9e3779b1u) >> 9 | 1) * 0x1p-23f;
+  }
+
+  // Towards zero from a power of two, numbers lie half as far apart.
+  TADEMA_INLINE explicit Dither(float fraction)
+      : to_ulp(fraction < 0 ? 0x1.fffffcp-24f : 0x1p-23f), fraction(fraction) {}
+
+  // Less than half the way to the neighbour of `x` on that side.
+  TADEMA_INLINE float of(float x) const {
+    return fraction * bit_cast<float>(bit_cast<uint32_t>(x * to_ulp) & kSignAndExponent);
+  }
+};
 
 // A bijection that spreads each input bit over the word (MurmurHash3's finalising constants).
 TADEMA_INLINE uint32_t scramble(uint32_t x) {

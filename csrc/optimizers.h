@@ -24,7 +24,7 @@ struct Sgd {
     return {own[0], step == 1 ? 1 : 1 - own[1], own[2] != 0};
   }
 
-  template <int N, class R>
+  template <int N, class Stored, class R>
   TADEMA_INLINE R direction(R grad, R* state) const {
     if constexpr (N == 0) return grad;
     state[0] = R(momentum) * state[0] + R(gain) * grad;
@@ -42,7 +42,7 @@ struct RmsProp {
   }
 
   // The states are the mean square, then the mean if centered, then the momentum buffer if any.
-  template <int N, class R>
+  template <int N, class Stored, class R>
   TADEMA_INLINE R direction(R grad, R* state) const {
     const bool has_mean = N == 3 || (N == 2 && centered);
     R variance = state[0] = R(alpha) * state[0] + R(gain) * grad * grad;
@@ -50,6 +50,11 @@ struct RmsProp {
       const bool from_mean = R(alpha) > R(0.5);
       state[1] = lerp(state[1], grad, from_mean, from_mean ? R(gain) : -R(alpha));
       variance -= state[1] * state[1];
+      if constexpr (std::is_same_v<Stored, BFloat16>) {
+        // A smaller difference is the states' rounding error, and may be negative.
+        const R least = 0x1p-7f * state[0];
+        variance = variance < least ? least : variance;
+      }
     }
     const R scaled = grad / (std::sqrt(variance) + R(eps));
     if (N == 1 + has_mean) return scaled;
@@ -68,7 +73,7 @@ struct Adam {
   }
 
   // The states are the mean, the mean square and, for AMSGrad, its maximum so far.
-  template <int N, class R>
+  template <int N, class Stored, class R>
   TADEMA_INLINE R direction(R grad, R* state) const {
     state[0] = lerp(state[0], grad, R(factor1) > 0, R(factor1));
     state[1] = R(beta2) * state[1] + R(gain2) * grad * grad;

@@ -25,24 +25,33 @@ struct DeviceScalar {
   }
 };
 
+// From this weight up, rounding to nearest brings an fp32 shadow within 8 ulp of the parameter.
+constexpr double kDitherBelow = 1.0 / 16;
+
 // A Rate with its device values read.
 struct Blend {
   bool writes;  // false for a decay of 1, and for one that is NaN or out of range
   bool copies;
   bool from_param;  // whether the parameter is nearer the result than the shadow is
   uint32_t key;     // for the rounding noise
+  float dither;     // a Dither's fraction
   Constant factor;  // of param - shadow, in the step from the nearer of the two
 
   // `weight` is 1 - decay.
-  static TADEMA_INLINE Blend of(double weight, uint32_t key) {
+  static TADEMA_INLINE Blend of(double weight, uint32_t key, uint32_t turn) {
     const bool from_param = weight > 0.5;
-    return {weight > 0 && weight <= 1, weight == 1, from_param, key,
+    return {weight > 0 && weight <= 1,
+            weight == 1,
+            from_param,
+            key,
+            weight < kDitherBelow ? Dither::fraction_at(turn) : 0,
             from_param ? weight - 1 : weight};
   }
 };
 
 struct Rate {
-  int64_t seed;        // 32 bits
+  uint32_t seed;       // for the rounding noise
+  uint32_t phase;      // of the dither: the seed, without the salt of one launch among several
   int64_t step;        // 32 bits; unless `device_step` is given
   DeviceScalar decay;  // one for each shadow
   DeviceScalar device_step;
@@ -62,7 +71,7 @@ struct Rate {
       count = uint32_t(int64_t(t));
       if (tau > 0) w = t >= 1 ? tanh_weight(t) : 0;
     }
-    return Blend::of(w, scramble(scramble(uint32_t(seed)) ^ count));
+    return Blend::of(w, scramble(scramble(uint32_t(seed)) ^ count), phase + count);
   }
 
   // 1 - a * tanh(t / tau), as a sum of positive terms so that nothing cancels.

@@ -6,7 +6,7 @@
 namespace tadema {
 
 // Python refuses a binary with another number. Raise it with any change to what the two share.
-constexpr int kInterfaceVersion = 5;
+constexpr int kInterfaceVersion = 6;
 
 // Complex tensors appear as twice as many reals; integer and bool tensors as their bytes.
 enum Dtype : int { kFloat64, kFloat32, kBFloat16, kFloat16, kByte, kDtypeCount };
@@ -30,7 +30,7 @@ struct Row {
   int64_t slot;    // which of its step counts
   void* param;
   void* grad;                // null where there is no optimizer step; else of the parameter's dtype
-  void* states[kMaxStates];  // likewise; those in use come first
+  void* states[kMaxStates];  // each a State of that dtype; those in use come first
 
   TADEMA_INLINE int shadow_dtype() const { return int(kind) / kDtypeCount; }
   TADEMA_INLINE int param_dtype() const { return int(kind) % kDtypeCount; }

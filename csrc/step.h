@@ -34,6 +34,7 @@ template <class Rule>
 struct RowStep {
   bool active, unscales;
   Constant lr, grad_factor, penalty, shrink, unscale;
+  uint32_t key;  // for the rounding noise, from the count alone, which ranks and checkpoints share
   Rule rule;
 
   static TADEMA_INLINE RowStep of(const Row& row, const Step& step) {
@@ -48,6 +49,7 @@ struct RowStep {
                 group.decoupled ? 0 : group.weight_decay,
                 group.decoupled ? 1 - group.lr * group.weight_decay : 1,
                 unscale,
+                scramble(uint32_t(step.counts[row.slot])),
                 Rule::from(group.own, step.counts[row.slot] + 1.0)};
       }
     }
@@ -59,17 +61,25 @@ struct RowStep {
     static constexpr bool kReadsOutputs = true;
     RowStep step;
 
+    // The first step, whose key is 0, rounds to nearest. An optimizer that is made anew for every
+    // step would otherwise have the same noise each time, and that is a bias.
+    TADEMA_INLINE uint32_t noise_for(uint32_t element) const {
+      const uint32_t mask = step.key ? 0xffff : 0;
+      return (rounding_noise(step.key, element) & mask) | (0x8000 & ~mask);
+    }
+
     template <class... States>
-    TADEMA_INLINE void operator()(uint32_t, T& param, T grad, States&... states) const {
+    TADEMA_INLINE void operator()(uint32_t element, T& param, T grad, States&... states) const {
       using R = Real<T>;
       const R p = widen(param), plain = R(step.grad_factor) * widen(grad);
       // Not a product with 0, which would turn a -inf parameter into NaN.
       const R g = R(step.penalty) != 0 ? plain + R(step.penalty) * p : plain;
       R wide[kMaxStates] = {widen(states)...};
-      const R direction = step.rule.template direction<sizeof...(States)>(g, wide);
-      param = narrow<T>(R(step.shrink) * p - R(step.lr) * direction);
+      const R direction = step.rule.template direction<sizeof...(States), State<T>>(g, wide);
+      const uint32_t noise = noise_for(element);
+      param = narrow<T>(R(step.shrink) * p - R(step.lr) * direction, noise);
       [[maybe_unused]] int i = 0;
-      ((states = narrow<T>(wide[i++])), ...);
+      ((states = narrow<States>(wide[i++], noise)), ...);
     }
   };
 
@@ -101,7 +111,7 @@ struct RowStep {
     constexpr int kCount = sizeof...(States);
     if constexpr (kCount < Rule::kMaxStates) {
       if (row.states[kCount]) {
-        return with_states<T>(row, sweep, states..., static_cast<T*>(row.states[kCount]));
+        return with_states<T>(row, sweep, states..., static_cast<State<T>*>(row.states[kCount]));
       }
     }
     if constexpr (kCount >= Rule::kMinStates) {

@@ -94,6 +94,12 @@ bool runs_beside(const Views& views, const View& view, const View& param) {
   return (uintptr_t(view.data) & (own->item_bytes - 1)) == 0 && same_layout(views, view, param);
 }
 
+// Whether `state` has the dtype State<T>, beside a parameter of T.
+bool is_state_of(const View& state, const View& param) {
+  if (format_of(param.dtype)->dtype != kFloat16) return same_dtype(state, param);
+  return format_of(state.dtype)->dtype == kFloat32;
+}
+
 Route route_of(const Entry& entry) {
   const Schema& schema = entry.table.schema;
   const View& param = entry.param();
@@ -103,7 +109,9 @@ Route route_of(const Entry& entry) {
   for (int column = 0; column < schema.columns(); ++column) {
     if (!entry.uses(column)) continue;
     const View &view = entry.in(column), &peer = column < schema.shadows ? entry.in(0) : param;
-    if (!runs_beside(entry.table.views, view, param) || !same_dtype(view, peer)) return kLeftover;
+    if (!runs_beside(entry.table.views, view, param)) return kLeftover;
+    const bool is_state = column > schema.shadows && column + 1 < schema.columns();
+    if (!(is_state ? is_state_of(view, param) : same_dtype(view, peer))) return kLeftover;
   }
   if (!is_dense(entry.table.views, param)) return kLeftover;
   if (entry.stepped() && format_of(param.dtype)->dtype == kByte) return kLeftover;
@@ -190,7 +198,7 @@ void append_row(DeviceRows& to, const Entry& entry) {
     element_bytes += 2 * param.item_bytes;
     for (int i = 0; i < kMaxStates && !entry.state(i).absent(); ++i) {
       row.states[i] = entry.state(i).data;
-      element_bytes += 2 * param.item_bytes;
+      element_bytes += 2 * format_of(entry.state(i).dtype)->item_bytes;
     }
   }
   to.words.append(reinterpret_cast<const char*>(&row), sizeof row);

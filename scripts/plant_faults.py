@@ -60,7 +60,10 @@ FAULTS = [
         "int(entry.param().numel) *",
     ),
     Fault("constant random bits", CPU, "csrc/rate.h", "(seed)) ^ count", "(0))"),
-    Fault("no non-finite rule", CPU, "csrc/average.h", "is_finite(moved) ? moved : p", "moved"),
+    Fault(
+        "no non-finite rule", CPU, "csrc/average.h", "is_finite_nonzero(gap) ? moved : p", "moved"
+    ),
+    Fault("constant dither", CPU, "csrc/rate.h", "phase + count", "0"),
     Fault("overlaps unnoticed", CPU, "csrc/table.cpp", "written && run.size() > 1", "false"),
     Fault("overlap of one element", CPU, "csrc/views.cpp", "(last + 1) *", "last *"),
     Fault("stale strides", CPU, "csrc/views.cpp", "now.strides[d] != strides(view)[d]", "false"),
@@ -79,7 +82,7 @@ FAULTS = [
         " * TILE",
     ),
     Fault("constant random bits", TRITON, ELEMENT, "key + elements", "elements"),
-    Fault("no non-finite rule", TRITON, KERNEL, '< float("inf"), moved, p', "< 0, moved, moved"),
+    Fault("no non-finite rule", TRITON, KERNEL, "gap), moved, p", "gap), moved, moved"),
     *in_both_launches("wrong stream", LAUNCHERS, "launch(index, stream,", "launch(index, 0,"),
     Fault("wrong device", CUDA_LAUNCH, LAUNCHERS, "launch(index,", "launch(0,"),
     *in_both_launches(

@@ -1,7 +1,7 @@
 """The two public update functions."""
 
 import functools
-import random
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,11 +11,11 @@ from torch.nn import Parameter
 
 from .checks import check_capturable, check_tensor, is_capturing
 from .link import Link
-from .rate import WORD, Rate, TanhSettings, scramble
+from .rate import DITHER_BELOW, WORD, Rate, TanhSettings, scramble
 from .scalars import checked_count, checked_number, math_for
 from .table import Table
 
-_seeds = random.Random()  # private, so that no generator of the user's is advanced
+_calls = itertools.count()  # seeds a call that has none, alike on ranks that make the same calls
 
 
 @functools.lru_cache(maxsize=16)
@@ -57,7 +57,7 @@ def _count_replays() -> Tensor:
 
 def _seed_bits(seed: int | None) -> int:
     if seed is None:
-        return _seeds.getrandbits(32)
+        return next(_calls) & WORD
     if isinstance(seed, int) and -(2**63) <= seed < 2**64:  # the range of torch.manual_seed
         seed %= 2**64
     else:
@@ -79,7 +79,8 @@ def _update(
     if not seeded and rate.device_step is None and is_capturing():
         # A replay cannot draw a new seed on the host.
         rounded = (torch.bfloat16, torch.float16, torch.complex32)
-        if any(getattr(shadow, "dtype", None) in rounded for shadow in shadows):
+        dithers = not rate.weights or 0 < rate.weights[0] < DITHER_BELOW
+        if dithers or any(getattr(shadow, "dtype", None) in rounded for shadow in shadows):
             rate.device_step = _count_replays()
     try:
         first_address = shadows[0].data_ptr() if type(shadows[0]) in (Tensor, Parameter) else 0
@@ -104,8 +105,8 @@ def ema_update_(
 ) -> None:
     """`shadow += (1 - decay) * (param - shadow)` for every pair, in one launch a device.
 
-    `decay` may be a 0-d tensor on the device. `seed` fixes the stochastic rounding of 16-bit
-    shadows, and must then differ at every step. A call that raises has changed nothing.
+    `decay` may be a 0-d tensor on the device. `seed` fixes the rounding, and must then differ at
+    every step. A call that raises has changed nothing.
     """
     if torch.compiler.is_dynamo_compiling():
         with torch.no_grad():
@@ -141,12 +142,12 @@ def tadema_update_(
     tanh = TanhSettings(*TanhSettings(decay, tau, warmup)._checked())
     count = _number_if_on_host("step", step)
     if isinstance(count, Tensor):
-        rate = Rate((), 0, _seed_bits(seed), device_step=count, tanh=tanh)
+        rate = Rate((), 0, _seed_bits(seed or 0), device_step=count, tanh=tanh)
     else:
         if isinstance(count, float) and count.is_integer():  # as torch's optimizers keep steps
             count = int(count)
         count = checked_count("step", count, 1)
-        rate = Rate((tanh._weight(count, math_for(count)),), count, _seed_bits(seed))
+        rate = Rate((tanh._weight(count, math_for(count)),), count, _seed_bits(seed or 0))
     _update(shadows, params, rate, seed is not None, backend)
 
 

@@ -2,6 +2,7 @@
 
 import struct
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +11,8 @@ from .scalars import Math, Scalar, checked_number, math_for, where
 
 WORD = 0xFFFFFFFF
 MAX_SHADOWS = 16
-_LAYOUTS = [struct.Struct(f"=qq56x{count}d") for count in range(MAX_SHADOWS + 1)]
+DITHER_BELOW = 1 / 16  # the weights at which an fp32 sum needs a dither
+_LAYOUTS = [struct.Struct(f"=IIq56x{count}d") for count in range(MAX_SHADOWS + 1)]
 _DEVICE_FIELDS = struct.Struct("=QqQqddd")  # what the 56 bytes hold
 _SCALAR_TYPES = {torch.float64: 0, torch.float32: 1, torch.int64: 2, torch.int32: 3}
 
@@ -42,6 +44,18 @@ def scramble(x: Scalar) -> Scalar:
     return x ^ x >> 16
 
 
+def _dither_at(turn: Scalar) -> Scalar:
+    """Dither::fraction_at in csrc/element.h."""
+    signed = ((turn & WORD) * 0x9E3779B1 + 2**31 & WORD) - 2**31
+    return (signed >> 9 | 1) * 2.0**-23
+
+
+class Blend(NamedTuple):
+    weight: Scalar  # 0 for a bad device value
+    key: Scalar  # for the rounding noise
+    dither: Scalar  # the fraction of an ulp that is added to an fp32 increment
+
+
 def readable(scalar: Tensor | None, device: torch.device) -> Tensor | None:
     """The same values, where and as a kernel on `device` can read them."""
     if scalar is None or (scalar.device == device and scalar.dtype in _SCALAR_TYPES):
@@ -63,7 +77,17 @@ class Rate:
     `device_step` that of the step. With `tanh`, the kernel works the weight out from that step.
     """
 
-    __slots__ = ("decay", "device_step", "packed", "seed", "step", "tanh", "weights", "writes")
+    __slots__ = (
+        "decay",
+        "device_step",
+        "packed",
+        "salt",
+        "seed",
+        "step",
+        "tanh",
+        "weights",
+        "writes",
+    )
 
     def __init__(
         self,
@@ -73,30 +97,34 @@ class Rate:
         decay: Tensor | None = None,
         device_step: Tensor | None = None,
         tanh: TanhSettings | None = None,
+        salt: int = 0,
     ) -> None:
-        self.weights, self.step, self.seed = weights, step, seed
+        self.weights, self.step, self.seed, self.salt = weights, step, seed, salt
         self.decay, self.device_step, self.tanh = decay, device_step, tanh
         # False if the host knows that nothing will be written.
         self.writes = any(weights) or decay is not None or tanh is not None
-        self.packed = _LAYOUTS[len(weights)].pack(seed & WORD, step & WORD, *weights)
+        self.packed = _LAYOUTS[len(weights)].pack(
+            (seed ^ salt) & WORD, seed & WORD, step & WORD, *weights
+        )
 
     def on(self, device: torch.device) -> "Rate":
         """The same rate, packed with the addresses at which a kernel on `device` can read it."""
         decay, step = readable(self.decay, device), readable(self.device_step, device)
-        rate, tanh = Rate(self.weights, self.step, self.seed, decay, step, self.tanh), self.tanh
+        tanh = self.tanh
+        rate = Rate(self.weights, self.step, self.seed, decay, step, tanh, self.salt)
         settings = (0, 0, 0) if tanh is None else (tanh.decay, tanh.tau, tanh.warmup)
         fields = _DEVICE_FIELDS.pack(*address(decay), *address(step), *settings)
         rate.packed = rate.packed[:16] + fields + rate.packed[16 + len(fields) :]
         return rate
 
     def select(self, columns: slice, salt: int = 0) -> "Rate":
-        """The rate of some columns of shadows. Another `salt` gives other rounding bits."""
+        """The rate of some columns of shadows. Another `salt` gives 16-bit ones other noise."""
         decay = None if self.decay is None else self.decay.reshape(-1)[columns]
-        seed = self.seed ^ scramble(salt)
-        return Rate(self.weights[columns], self.step, seed, decay, self.device_step, self.tanh)
+        weights, salt = self.weights[columns], self.salt ^ scramble(salt)
+        return Rate(weights, self.step, self.seed, decay, self.device_step, self.tanh, salt)
 
-    def resolve(self, device: torch.device) -> tuple[Scalar, Scalar]:
-        """For one column: the weight, which is 0 for a bad device value, and the rounding key."""
+    def resolve(self, device: torch.device) -> Blend:
+        """For one column."""
         weight: Scalar = self.weights[0] if self.weights else 0.0
         step: Scalar = self.step
         if (decay := readable(self.decay, device)) is not None:
@@ -108,7 +136,9 @@ class Rate:
                 weight = where(t >= 1, self.tanh._weight(t, math_for(t)), 0)
             weight = where((t >= 0) & (t < 2.0**63), weight + torch.zeros_like(t), 0)
             step = t.long()
-        return weight, scramble(scramble(self.seed & WORD) ^ step & WORD)
+        key = scramble(scramble((self.seed ^ self.salt) & WORD) ^ step & WORD)
+        dither = _dither_at((self.seed & WORD) + (step & WORD))
+        return Blend(weight, key, dither * (weight < DITHER_BELOW))
 
 
 COPY = Rate((1.0,))

@@ -10,7 +10,7 @@ import torch
 from .launchers import CpuLauncher, GpuLauncher, Launcher
 
 NAMES = ("cpu", "cuda", "triton", "reference")
-_INTERFACE = 5  # kInterfaceVersion in csrc/row.h
+_INTERFACE = 6  # kInterfaceVersion in csrc/row.h
 _REINSTALL = "then reinstall with `pip install --force-reinstall --no-deps --no-cache-dir -v .`"
 
 

@@ -1,7 +1,8 @@
 """The optimizers' rules in plain PyTorch. csrc/optimizers.h has the same ones, and says more.
 
-Each takes the gradient, the states, its own four settings and the count of this step. It replaces
-the states in their list, and returns what the learning rate multiplies.
+Each takes the gradient, the states, its own four settings, the count of this step, and the relative
+error of a stored state, or 0 if that is negligible. It replaces the states in their list, and
+returns what the learning rate multiplies.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from ..scalars import Scalar, where
 
-Rule = Callable[[Tensor, list[Tensor], Sequence[Scalar], Scalar], Tensor]
+Rule = Callable[[Tensor, list[Tensor], Sequence[Scalar], Scalar, float], Tensor]
 
 
 def _lerp(mean: Tensor, grad: Tensor, decay: Scalar) -> Tensor:
@@ -20,7 +21,9 @@ def _lerp(mean: Tensor, grad: Tensor, decay: Scalar) -> Tensor:
     return moved
 
 
-def sgd(grad: Tensor, states: list[Tensor], own: Sequence[Scalar], count: Scalar) -> Tensor:
+def sgd(
+    grad: Tensor, states: list[Tensor], own: Sequence[Scalar], count: Scalar, resolution: float
+) -> Tensor:
     momentum, dampening, nesterov, _ = own
     if not states:
         return grad
@@ -28,12 +31,16 @@ def sgd(grad: Tensor, states: list[Tensor], own: Sequence[Scalar], count: Scalar
     return grad + momentum * states[0] if nesterov else states[0]
 
 
-def rmsprop(grad: Tensor, states: list[Tensor], own: Sequence[Scalar], count: Scalar) -> Tensor:
+def rmsprop(
+    grad: Tensor, states: list[Tensor], own: Sequence[Scalar], count: Scalar, resolution: float
+) -> Tensor:
     alpha, eps, momentum, centered = own
     variance = states[0] = alpha * states[0] + (1 - alpha) * grad * grad
     if centered:
         states[1] = _lerp(states[1], grad, alpha)
         variance = variance - states[1] * states[1]
+        if resolution:
+            variance = torch.maximum(variance, resolution * states[0])
     scaled: Tensor = grad / (variance.sqrt() + eps)
     if len(states) == 1 + centered:
         return scaled
@@ -41,7 +48,9 @@ def rmsprop(grad: Tensor, states: list[Tensor], own: Sequence[Scalar], count: Sc
     return states[-1]
 
 
-def adam(grad: Tensor, states: list[Tensor], own: Sequence[Scalar], count: Scalar) -> Tensor:
+def adam(
+    grad: Tensor, states: list[Tensor], own: Sequence[Scalar], count: Scalar, resolution: float
+) -> Tensor:
     beta1, beta2, eps, _ = own
     states[0] = _lerp(states[0], grad, beta1)
     states[1] = beta2 * states[1] + (1 - beta2) * grad * grad

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..rate import WORD, Rate, scramble
+from ..rate import WORD, Blend, Rate, scramble
 from ..scalars import Scalar, where
 from ..step import SETTINGS, Step
 
@@ -71,21 +71,32 @@ def _round_stochastically(x: Tensor, dtype: torch.dtype, noise: Tensor) -> Tenso
     return torch.where(magnitude <= limits.max, rounded, x).to(dtype)
 
 
-def _averaged(shadow: Tensor, param: Tensor, weight: Scalar, key: Scalar, first: int) -> Tensor:
-    s = shadow.to(param.dtype)
-    from_param = weight > 0.5
-    moved = where(from_param, param, s) + where(from_param, weight - 1, weight) * (param - s)
-    result = torch.where(moved.isfinite(), moved, param)
+def _dither(x: Tensor, fraction: Scalar) -> Tensor:
+    """Dither::of in csrc/element.h."""
+    scaled = x * where(fraction < 0, 2.0**-23 - 2.0**-46, 2.0**-23)
+    ulp = (scaled.view(torch.int32) >> 23 << 23).view(torch.float32)
+    return ulp.mul_(fraction)
+
+
+def _averaged(shadow: Tensor, param: Tensor, blend: Blend, first: int) -> Tensor:
+    s, (weight, key, dither) = shadow.to(param.dtype), blend
+    from_param, gap = weight > 0.5, param - s
+    increment = where(from_param, weight - 1, weight) * gap
+    if s.dtype == torch.float32:
+        increment += _dither(s, dither)
+    moved = where(from_param, param, s) + increment
+    result = torch.where(gap.isfinite() & (gap != 0), moved, param)
     if shadow.itemsize == 2:
         return _round_stochastically(result, shadow.dtype, _noise(key, first, result))
     return result
 
 
-def _updated(shadow: Tensor, param: Tensor, weight: Scalar, key: Scalar, first: int) -> Tensor:
+def _updated(shadow: Tensor, param: Tensor, blend: Blend, first: int) -> Tensor:
+    weight = blend.weight
     wide = param.to(torch.float64 if shadow.dtype == torch.float64 else torch.float32)
     if not isinstance(weight, Tensor) and weight == 1:
         return wide.to(shadow.dtype)
-    averaged = _averaged(shadow, wide, weight, key, first)
+    averaged = _averaged(shadow, wide, blend, first)
     if isinstance(weight, Tensor):
         return torch.where(weight == 1, wide.to(shadow.dtype), averaged)
     return averaged
@@ -94,7 +105,7 @@ def _updated(shadow: Tensor, param: Tensor, weight: Scalar, key: Scalar, first: 
 @torch.inference_mode()
 def update_pair(shadow: Tensor, param: Tensor, rate: Rate, index: int, copied: bool) -> None:
     """Updates one checked pair. `index` is its place in the list, which keys the noise."""
-    weight, key = rate.resolve(shadow.device)
+    weight, key, dither = rate.resolve(shadow.device)
     key = scramble(key ^ index)
     writes = weight > 0
     if copied or not (shadow.is_floating_point() or shadow.is_complex()):
@@ -104,33 +115,41 @@ def update_pair(shadow: Tensor, param: Tensor, rate: Rate, index: int, copied: b
     for target, source in pieces(shadow, param):
         new = source.to(target.device)
         if not only_copies:
-            new = _updated(_reals(target), _reals(new), weight, key, first)
+            new = _updated(_reals(target), _reals(new), Blend(weight, key, dither), first)
             first += new.numel()
         _write(target, new, writes)
 
 
+def _spacing(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The gap between the numbers of `dtype` at `x`, or twice that just below a power of two."""
+    return x.abs().log2().floor().exp2() * torch.finfo(dtype).eps
+
+
 def update_opaque(shadow: Tensor, param: Tensor, rate: Rate, index: int, copied: bool) -> None:
     """`update_pair` for tensors whose values only their own operators can reach."""
-    weight, key = rate.resolve(shadow.device)
+    weight, key, dither = rate.resolve(shadow.device)
     is_real = shadow.is_floating_point() or shadow.is_complex()
     if copied or not is_real or shadow.layout != torch.strided or rate.weights == (1,):
         shadow.copy_(param)
         return
     wide = torch.float32 if shadow.itemsize < 4 else shadow.dtype
     old, new = shadow.to(wide), param.to(wide)
-    moved = old + weight * (new - old)
+    increment = weight * (new - old)
+    if wide == torch.float32:  # a view of its bits is not among the operators that it must have
+        increment = increment + torch.where(old == new, 0.0, _spacing(old, wide) * dither)
+    moved = old + increment
     if wide != shadow.dtype:  # noise of half a step either way makes the rounding unbiased
-        spacing = moved.abs().log2().floor().exp2() * torch.finfo(shadow.dtype).eps
+        spacing = _spacing(moved, shadow.dtype)
         moved = torch.where(
             old == new, old, moved + spacing * (scramble(key ^ index) / 2**32 - 0.5)
         )
     shadow.copy_(torch.where(moved.isfinite(), moved, new))
 
 
-def _on(value: Scalar, device: torch.device) -> Scalar:
+def _on(value: Scalar, device: torch.device, dtype: torch.dtype = torch.float64) -> Scalar:
     if not isinstance(value, Tensor):
         return value
-    return value.item() if value.is_cpu else value.reshape(()).to(device).double()
+    return value.item() if value.is_cpu else value.reshape(()).to(device, dtype)
 
 
 @torch.inference_mode()
@@ -145,6 +164,8 @@ def step_tensor(
     )
     goes = found_inf is None or found_inf == 0
     real = torch.float64 if _reals(param).dtype == torch.float64 else torch.float32
+    key, first = scramble(_on(step.counts[slot].long(), param.device, torch.int64)), 0
+    resolution = torch.finfo(param.dtype).eps if param.dtype == torch.bfloat16 else 0.0
     for parts in pieces(param, grad, *states):
         p, plain, *wide = (_reals(part).to(real) for part in parts)
         if scale is not None:
@@ -155,6 +176,11 @@ def step_tensor(
             p = (1 - lr * decay) * p
         else:
             g = where(decay != 0, g + decay * p, g)
-        direction = step.rule(g, wide, own, count)
+        direction = step.rule(g, wide, own, count, resolution)
         for target, new in zip([parts[0], *parts[2:]], [p - lr * direction, *wide], strict=True):
+            if (dtype := target.dtype.to_real()).itemsize == 2:
+                # The first step, whose key is 0, rounds to nearest; csrc/step.h says why.
+                noise = _noise(key, first, new) * (key != 0) + 0x8000 * (key == 0)
+                new = _round_stochastically(new.float(), dtype, noise.int())
             _write(target, new, goes)
+        first += p.numel()

@@ -84,7 +84,8 @@ class World:
         strides, shadow, param = self.layout(shape), draw.choice(family), draw.choice(family)
         dtypes = [shadow] * self.averages + [param]
         if self.rule:
-            dtypes += [param] * (self.rule[2] + 1)
+            state = torch.float32 if param == torch.float16 else param
+            dtypes += [state] * self.rule[2] + [param]
         views = [self.view(shape, strides, dtype) for dtype in dtypes]
         if self.rule and draw.random() < 0.2:
             views[: self.averages] = [None] * self.averages

@@ -18,7 +18,7 @@ from .._core.engine import Averager, Engine
 from .._torch.steps import is_asked_by_scaler, is_real_step, outside_compiler, running_wrapper
 from ..ema import EMA
 from ..group import EMAGroup
-from .states import OptimizerStates, placed_like
+from .states import OptimizerStates, is_16_bit, placed_like, state_dtype
 
 Group = dict[str, Any]
 _grad, _params = attrgetter("grad"), itemgetter("params")
@@ -97,6 +97,26 @@ class Fused(Optimizer):
         if "_ema" in state:
             self._start(state["_ema"], state["_backend"])
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As torch's, which would cast the fp32 states of an fp16 parameter to fp16."""
+        given: list[dict[str, Any]] = []  # as the user's own hooks leave it
+
+        def restore(_: Optimizer) -> None:
+            saved = given[0]
+            ids = chain.from_iterable(map(_params, saved["param_groups"]))
+            params = chain.from_iterable(map(_params, self.param_groups))
+            for i, param in zip(ids, params, strict=True):
+                if (dtype := state_dtype(param)) != param.dtype:
+                    for key, value in saved["state"].get(i, {}).items():
+                        if key != "step" and isinstance(value, Tensor):
+                            self.state[param][key] = value.to(param.device, dtype)
+
+        with (
+            self.register_load_state_dict_pre_hook(lambda _, saved: given.append(saved)),
+            self.register_load_state_dict_post_hook(restore, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
     def add_param_group(self, param_group: Group) -> None:
         if {**self.defaults, **param_group}.get("differentiable"):
             raise ValueError(_NOT_DIFFERENTIABLE)
@@ -155,6 +175,9 @@ class Fused(Optimizer):
         # The counts are on the host, as long as the host can know them.
         device = params[0].device if params else _CPU
         if device != self._count_device or device == _CPU:
+            if device != _CPU and not self._keeps_step:  # a graph must not freeze SGD's noise
+                known = self._states
+                capturable |= known.has_16_bit if known else any(map(is_16_bit, params))
             device = found_inf.device if found_inf is not None else device if capturable else _CPU
         if self._ema is not None and not self._claim:  # the EMA has been released
             self.ema = None

@@ -16,6 +16,17 @@ from .._core.memory import allocate, fits
 
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")  # quicker to add than a Python number
 _grad = attrgetter("grad")
+_WIDER = {torch.float16: torch.float32, torch.complex32: torch.complex64}
+
+
+def state_dtype(param: Tensor) -> torch.dtype:
+    """State in csrc/element.h. In fp16 the square of an everyday gradient would be 0."""
+    return _WIDER.get(param.dtype, param.dtype)
+
+
+def is_16_bit(param: Tensor) -> bool:
+    """Whether its steps are rounded stochastically, with noise that its count keys."""
+    return param.dtype == torch.bfloat16 or param.dtype in _WIDER
 
 
 def placed_like(grad: Any, param: Any) -> Any:
@@ -51,21 +62,21 @@ def _fitting(param: Tensor, state: dict[str, Any], key: str, label: str) -> Tens
             f"the {key} of {label} has shape {tuple(old.shape)}, "
             f"but the parameter has {tuple(param.shape)}"
         )
-    if old is not None and fits(old, param, param.dtype, param.device):
+    if old is not None and fits(old, param, state_dtype(param), param.device):
         return old  # type: ignore[no-any-return]
     if is_capturing():  # each replay would fill a new one again
         raise RuntimeError(
             f"{label} has no {key} that fits it yet; take one step before capturing a graph"
         )
-    new = allocate([param])[0]
+    new = allocate([param], [state_dtype(param)])[0]
     return new.zero_() if old is None else new.copy_(old.detach())
 
 
 class OptimizerStates:
     """Makes any missing states. Its dicts go by a parameter's place among all of the optimizer's.
 
-    Each `state["step"]` is a view of `counts`, so that one addition advances them all. SGD keeps no
-    step in its state, and counts only to know when a momentum buffer is new.
+    Each `state["step"]` is a view of `counts`, so that one addition advances them all. SGD counts
+    to know when a momentum buffer is new, and saves a step only for a 16-bit parameter.
     """
 
     def __init__(self, optimizer: Any, grads: Any, previous: "OptimizerStates | None") -> None:
@@ -103,17 +114,19 @@ class OptimizerStates:
         for place, state in zip(self.params, found, strict=True):
             if state and optimizer._keeps_step:
                 _check_complete(state, ["step", *keys[everyone[place][1]]], self.labels[place])
+        self.has_16_bit = any(map(is_16_bit, self.params.values()))
+        self._saves_step = [optimizer._keeps_step or is_16_bit(p) for p in self.params.values()]
         self._gather_counts(found, optimizer._keeps_step, optimizer._count_device, previous)
         self.states: dict[int, tuple[Tensor, ...]] = {}
-        for (place, param), state, step in zip(
-            self.params.items(), found, self._steps, strict=True
+        for (place, param), state, step, saves_step in zip(
+            self.params.items(), found, self._steps, self._saves_step, strict=True
         ):
             own = keys[everyone[place][1]]
             made = {key: _fitting(param, state, key, self.labels[place]) for key in own}
             self.states[place] = tuple(made.values())
-            if own:
+            if own or saves_step:
                 state = optimizer.state[param]
-                state.update({"step": step, **made} if optimizer._keeps_step else made)
+                state.update({"step": step, **made} if saves_step else made)
         containers = [optimizer._containers, optimizer.state]
         containers += [state for state in optimizer.state.values() if isinstance(state, dict)]
         containers += [group["params"] for group in groups]
@@ -132,7 +145,7 @@ class OptimizerStates:
         ):
             self.counts, self._steps = previous.counts, previous._steps  # a graph may hold them
             return
-        if keeps_step and is_capturing():
+        if any(self._saves_step) and is_capturing():
             raise RuntimeError(
                 "the parameters or their gradients changed since the step before capture"
             )
@@ -142,6 +155,10 @@ class OptimizerStates:
             counted = previous.buffer_counts() if previous else {}
             buffers = [state.get("momentum_buffer") for state in found]
             steps = [counted.get(id(buffer), buffer is not None) for buffer in buffers]
+            for i, place in compress(enumerate(self.params), self._saves_step):
+                group = array("q", self.owners[place])[0]
+                if buffers[i] is not None or not self._keys[group]:  # a new buffer starts at 0
+                    steps[i] = found[i].get("step", steps[i])
         # Those that the host knows go in one upload, since a plain copy of each would wait.
         remote = {i: s for i, s in enumerate(steps) if not getattr(s, "is_cpu", True)}
         known = array("f", [0 if i in remote else float(s) for i, s in enumerate(steps)] or [0])
@@ -162,10 +179,12 @@ class OptimizerStates:
         """Whether these counts are still those of the other's parameters and states."""
         if not keeps_step and self._keys != other._keys:  # momentum was switched on or off
             return False
-        key = "step" if keeps_step else "momentum_buffer"
-        mine = self._steps if keeps_step else [(*own, None)[0] for own in self.states.values()]
-        ours = [*self.params.values(), *mine]
-        theirs = [*other.params.values(), *[state.get(key) for state in found]]
+        ours = [*self.params.values(), *compress(self._steps, self._saves_step)]
+        theirs = [*other.params.values()]
+        theirs += [state.get("step") for state in compress(found, other._saves_step)]
+        if not keeps_step:
+            ours += [(*own, None)[0] for own in self.states.values()]
+            theirs += [state.get("momentum_buffer") for state in found]
         return list(map(id, ours)) == list(map(id, theirs))
 
     def advance(self, grads: Any, found_inf: Tensor | None) -> None:

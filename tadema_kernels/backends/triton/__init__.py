@@ -25,10 +25,10 @@ def _constants(rule: int, shadows: int, kinds: int, warps: int) -> tuple[Any, ..
     return (*BY_NUMBER[rule], shadows, kinds, 32 * warps)
 
 
-def _register_cap(rule: int, shadows: int, kinds: int) -> int | None:
-    """48, 64 and 80 let a multiprocessor hold five, four and three blocks of 256 threads."""
+def _register_cap(rule: int, shadows: int, kinds: int) -> int:
+    """48, 64, 80 and 128 let a multiprocessor hold five to two blocks of 256 threads."""
     if rule:
-        return None if kinds & _FP64_PARAM_KINDS else 80  # an fp64 step would spill
+        return 128 if kinds & _FP64_PARAM_KINDS else 80  # an fp64 step would spill
     return 48 if kinds.bit_count() + shadows <= 6 else 64
 
 

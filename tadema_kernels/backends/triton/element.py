@@ -6,12 +6,19 @@ import triton
 import triton.language as tl
 
 FLOAT64, FLOAT32, BFLOAT16, FLOAT16, BYTE, DTYPES = map(tl.constexpr, range(6))
+BFLOAT16_MAX = tl.constexpr(float.fromhex("0x1.fep127"))
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
 
 @triton.constexpr_function
 def item_bytes(dtype):
     return (8, 4, 2, 2, 1)[dtype]
+
+
+@triton.constexpr_function
+def array_dtype(i, first, param):
+    """Of a sweep's i-th array. Those from the third on are states: State in csrc/element.h."""
+    return FLOAT32.value if i > 1 and param == FLOAT16.value else param if i else first
 
 
 @triton.jit
@@ -71,19 +78,40 @@ def narrow(x, dtype: tl.constexpr):
 
 
 @triton.jit
-def round_stochastically(x, dtype: tl.constexpr, key, elements):
+def dither_at(turn):
+    """Dither::fraction_at, in units of 2**-23."""
+    return (turn * 0x9E3779B1).to(tl.int32, bitcast=True) >> 9 | 1
+
+
+@triton.jit
+def dither_of(x, fraction):
+    """Dither::of."""
+    scaled = x * tl.where(fraction < 0, 2.0**-23 - 2.0**-46, 2.0**-23)
+    return fraction * (scaled.to(tl.uint32, bitcast=True) >> 23 << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def rounding_noise(key, at):
+    """For the elements whose places in their row are the sum of the three parts of `at`."""
+    elements = (at[0].to(tl.int32) + at[1] + at[2]).to(tl.uint32)
     noise = key + elements * 0x9E3779B1
-    noise = ((noise ^ noise >> 15) * 0x85EBCA6B) >> 16
-    bits = x.to(tl.uint32, bitcast=True)
+    return ((noise ^ noise >> 15) * 0x85EBCA6B) >> 16
+
+
+@triton.jit
+def round_stochastically(x, dtype: tl.constexpr, noise):
     if dtype == BFLOAT16:
-        in_range = bits & 0x7FFFFFFF <= 0x7F7F0000
-        result = tl.where(in_range, ((bits + noise) >> 16).to(tl.uint16), narrow(x, dtype))
+        # What clamping takes off is put back, so that overflow and NaN are as in a cast. A
+        # comparison would need predicate registers, and a step's loop has none to spare.
+        clamped = tl.minimum(tl.maximum(x, -BFLOAT16_MAX), BFLOAT16_MAX)
+        rounded = (clamped.to(tl.uint32, bitcast=True) + noise) >> 16 << 16
+        result = narrow(rounded.to(tl.float32, bitcast=True) - (clamped - x), dtype)
     else:
         # fp16's subnormals are spaced as its first normal numbers are, so they are rounded there.
         lift = tl.where(tl.abs(x) < 2.0**-14, 2.0**-14, 0.0)
         lifted = (tl.abs(x) + lift).to(tl.uint32, bitcast=True) + (noise >> 3)
         magnitude = (lifted >> 13 << 13).to(tl.float32, bitcast=True) - lift
-        rounded = magnitude.to(tl.uint32, bitcast=True) | bits >> 31 << 31
+        rounded = magnitude.to(tl.uint32, bitcast=True) | x.to(tl.uint32, bitcast=True) >> 31 << 31
         result = narrow(
             tl.where(tl.abs(x) <= 65504, rounded.to(tl.float32, bitcast=True), x), dtype
         )

@@ -14,15 +14,19 @@ from .element import (
     BYTE,
     DTYPES,
     FLOAT64,
+    array_dtype,
+    dither_of,
     item_bytes,
     narrow,
     opaque,
     pointer,
     round_stochastically,
+    rounding_noise,
     scramble,
     widen,
 )
-from .rate import COPY, FROM_PARAM, SKIP, as_pointer, pick, read_scalar, resolve
+from .rate import COPY, FROM_PARAM, SKIP, as_pointer, mode_and_dither, pick, read_scalar, resolve
+from .rules import store
 
 TILE = tl.constexpr(4096)
 FIRST_BLOCK, _, LENGTH, INDEX, KIND, COPIED, GROUP, SLOT, PARAM, GRAD, STATES = map(
@@ -44,7 +48,8 @@ def _sweep(
     A pack is a row of a 2-D tensor. Triton gives tensors of one shape the widest access that any of
     them allows, so with flat ones it would have to move data between threads.
     """
-    PACK: tl.constexpr = min(16 // item_bytes(min(S, P)), 16 if len(arrays) < 5 else 4)
+    WIDEST: tl.constexpr = min(S, array_dtype(len(arrays) - 1, S, P))
+    PACK: tl.constexpr = min(16 // item_bytes(WIDEST), 16 if len(arrays) < 5 else 4)
     PACKS: tl.constexpr = min(THREADS * (2 if len(arrays) == 2 else 1), TILE // PACK)
     SINGLES: tl.constexpr = 4 if len(arrays) < 5 else 2
     addresses = arrays[0]
@@ -69,30 +74,31 @@ def _sweep(
 
 @triton.jit
 def _pointers(arrays, at, S: tl.constexpr, P: tl.constexpr, ALIGNED: tl.constexpr):
-    """The first array holds S, and the others P.
+    """The first array holds S, the second P, and any others the states of a P.
 
     The scalar part of `at` is added to the address, not to the pointer, and the others one by one.
     A thread's accesses to an array then share one pair of registers.
     """
     pointers = ()
     for i in tl.static_range(len(arrays)):
-        address = arrays[i] + at[0] * item_bytes(P if i else S)
-        pointers += (pointer(address, P if i else S, ALIGNED) + at[1] + at[2],)
+        address = arrays[i] + at[0] * item_bytes(array_dtype(i, S, P))
+        pointers += (pointer(address, array_dtype(i, S, P), ALIGNED) + at[1] + at[2],)
     return pointers
 
 
 @triton.jit
 def _step(pointers, operands, at, mask, RULE: tl.constexpr, S: tl.constexpr, P: tl.constexpr):
     """The arrays are the parameter, the gradient and the states."""
-    lr, penalty, shrink, grad_factor, unscale, constants = operands
+    lr, penalty, shrink, grad_factor, unscale, key, constants = operands
     stored = [tl.load(array, mask) for array in pointers]
     if unscale != 1:  # torch's optimizers leave the gradient unscaled
         tl.store(pointers[1], narrow(unscale * widen(stored[1], P, P), P), mask)
     wide = [widen(values, P, P) for values in stored]
     p, g = wide[0], grad_factor * wide[1]
     g = tl.where(penalty != 0, g + penalty * p, g)  # a product with 0 would turn -inf into NaN
-    direction = RULE(g, wide[2:], constants, (pointers[2:], mask), P)
-    tl.store(pointers[0], narrow(shrink * p - lr * direction, P), mask)
+    noise = tl.where(opaque(key) != 0, rounding_noise(key, at), 0x8000)  # see csrc/step.h
+    direction = RULE(g, wide[2:], constants, (pointers[2:], mask, noise), array_dtype(2, S, P))
+    store((pointers, mask, noise), 0, shrink * p - lr * direction, P)
 
 
 @triton.jit
@@ -112,7 +118,8 @@ def _row_step(row, step, CONSTANTS: tl.constexpr, P: tl.constexpr):
     grad_factor = tl.where(tl.load(group + 3) != 0, -unscale, unscale).to(real)
     count = tl.load(as_pointer(counts, tl.float32) + tl.load(row + SLOT), active, 0)
     constants = CONSTANTS(group + 4, count.to(tl.float64) + 1, real)
-    return active, (lr.to(real), penalty, shrink, grad_factor, unscale.to(real), constants)
+    key = scramble(count.to(tl.uint32))
+    return active, (lr.to(real), penalty, shrink, grad_factor, unscale.to(real), key, constants)
 
 
 @triton.jit
@@ -142,13 +149,16 @@ def _copy(pointers, operands, at, mask, RULE: tl.constexpr, S: tl.constexpr, P: 
 @triton.jit
 def _average(pointers, operands, at, mask, RULE: tl.constexpr, S: tl.constexpr, P: tl.constexpr):
     shadow, param = pointers
-    from_param, factor, key = operands
+    from_param, factor, key, dither = operands
     s, p = widen(tl.load(shadow, mask), S, S), widen(tl.load(param, mask), P, S)
-    moved = tl.where(from_param, p, s) + factor * (p - s)
-    result = tl.where(tl.abs(moved) < float("inf"), moved, p)
+    gap = p - s
+    increment = factor * gap
+    if S != FLOAT64:
+        increment += dither_of(s, dither)
+    moved = tl.where(from_param, p, s) + increment
+    result = tl.where((gap < gap + gap) | (gap > gap + gap), moved, p)  # finite, and not 0
     if S >= BFLOAT16:
-        elements = (at[0].to(tl.int32) + at[1] + at[2]).to(tl.uint32)
-        result = round_stochastically(result, S, key, elements)
+        result = round_stochastically(result, S, rounding_noise(key, at))
     tl.store(shadow, result, mask)
 
 
@@ -161,13 +171,14 @@ def _average_tile(
     key = scramble(key ^ tl.load(row + INDEX).to(tl.uint32))
     param, copied = tl.load(row + PARAM), tl.load(row + COPIED) != 0
     for k in range(AVERAGES):
-        shadow, mode = tl.load(row + SHADOWS + k), opaque(pick(modes, k, AVERAGES))
+        shadow = tl.load(row + SHADOWS + k)
+        mode, dither = mode_and_dither(opaque(pick(modes, k, AVERAGES)))
         if (mode != SKIP) & (shadow != 0):
             if copied | (mode == COPY) | (S == BYTE):
                 _sweep(_copy, (shadow, param), None, first, count, None, S, P, THREADS)
             elif S != BYTE:
                 factor = pick(doubles if S == FLOAT64 else floats, k, AVERAGES)
-                operands = mode == FROM_PARAM, factor, key
+                operands = mode == FROM_PARAM, factor, key, dither
                 _sweep(_average, (shadow, param), operands, first, count, None, S, P, THREADS)
 
 

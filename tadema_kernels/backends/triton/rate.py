@@ -5,9 +5,11 @@
 import triton
 import triton.language as tl
 
-from .element import opaque, scramble
+from ...rate import DITHER_BELOW
+from .element import dither_at, opaque, scramble
 
 SKIP, FROM_SHADOW, FROM_PARAM, COPY = map(tl.constexpr, range(4))
+_DITHER_BELOW = tl.constexpr(DITHER_BELOW)
 
 
 @triton.jit
@@ -44,16 +46,18 @@ def _tanh_weight(t, ceiling, tau, warmup):
 
 @triton.jit
 def resolve(rate, weights, AVERAGES: tl.constexpr):
-    """The key of the rounding noise, and each shadow's mode, fp32 factor and fp64 factor.
+    """The rounding noise's key, and each shadow's mode and dither, fp32 factor and fp64 factor.
 
     Where the rate comes from is decided at run time. A CUDA graph takes it from the device, and
     must find its kernel already compiled by a warm-up that took it from the host.
     """
-    seed, step, decay, decay_type, device_step, step_type, ceiling, tau, warmup = rate
+    seeds, step, decay, decay_type, device_step, step_type, ceiling, tau, warmup = rate
     t = step.to(tl.float64)
     if device_step != 0:
         t = read_scalar(device_step, step_type, 0)
-    key = scramble(scramble(seed.to(tl.uint32)) ^ t.to(tl.int64).to(tl.uint32))
+    count = t.to(tl.int64).to(tl.uint32)
+    key = scramble(scramble(seeds.to(tl.uint32)) ^ count)
+    dither = dither_at((seeds.to(tl.int64) >> 32).to(tl.uint32) + count)
     scheduled = tl.full((), 0, tl.float64)
     if (tau != 0) & (t >= 1):
         scheduled = _tanh_weight(t, _double(ceiling), _double(tau), _double(warmup))
@@ -67,11 +71,17 @@ def resolve(rate, weights, AVERAGES: tl.constexpr):
         weight = tl.where(tau != 0, scheduled, weight)
         writes = (weight > 0) & (weight <= 1) & (t >= 0) & (t < 2.0**63)
         mode = tl.where(weight == 1, COPY, tl.where(weight > 0.5, FROM_PARAM, FROM_SHADOW))
+        mode |= tl.where(weight < _DITHER_BELOW, dither << 2, 0)  # to save a register
         factor = tl.where(weight > 0.5, weight - 1, weight)
         modes += (opaque(tl.where(writes, mode, SKIP)),)
         floats += (factor.to(tl.float32),)
         doubles += (factor,)
     return opaque(key), modes, floats, doubles
+
+
+@triton.jit
+def mode_and_dither(word):
+    return word & 3, (word >> 2).to(tl.float32) * 2.0**-23
 
 
 @triton.jit

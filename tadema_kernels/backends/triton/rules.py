@@ -11,13 +11,15 @@ rate multiplies. It stores each state as soon as it can, which frees registers f
 import triton
 import triton.language as tl
 
-from .element import divide, narrow, root
+from .element import BFLOAT16, divide, root, round_stochastically
 
 
 @triton.jit
-def _store(places, i: tl.constexpr, state, P: tl.constexpr):
-    pointers, mask = places
-    tl.store(pointers[i], narrow(state, P), mask)
+def store(places, i: tl.constexpr, value, STORED: tl.constexpr):
+    pointers, mask, noise = places
+    if STORED >= BFLOAT16:
+        value = round_stochastically(value, STORED, noise)
+    tl.store(pointers[i], value, mask)
 
 
 @triton.jit
@@ -32,11 +34,11 @@ def sgd_constants(own, count, real: tl.constexpr):
 
 
 @triton.jit
-def sgd(grad, states, constants, places, P: tl.constexpr):
+def sgd(grad, states, constants, places, STORED: tl.constexpr):
     momentum, gain, nesterov = constants
     if len(states) == 1:
         buffer = momentum * states[0] + gain * grad
-        _store(places, 0, buffer, P)
+        store(places, 0, buffer, STORED)
         grad = tl.where(nesterov, grad + momentum * buffer, buffer)
     return grad
 
@@ -49,21 +51,24 @@ def rmsprop_constants(own, count, real: tl.constexpr):
 
 
 @triton.jit
-def rmsprop(grad, states, constants, places, P: tl.constexpr):
+def rmsprop(grad, states, constants, places, STORED: tl.constexpr):
     """The states are the mean square, the mean if centered, and the momentum buffer if any."""
     alpha, gain, eps, momentum, centered = constants
     variance = alpha * states[0] + gain * grad * grad
-    _store(places, 0, variance, P)
+    store(places, 0, variance, STORED)
     if len(states) > 1:
         if centered:
             mean = _lerp(states[1], grad, alpha > 0.5, tl.where(alpha > 0.5, gain, -alpha))
-            _store(places, 1, mean, P)
+            store(places, 1, mean, STORED)
+            least = 2.0**-7 * variance
             variance -= mean * mean
+            if STORED == BFLOAT16:
+                variance = tl.where(variance < least, least, variance)
     direction = divide(grad, root(variance) + eps)
     if len(states) > 1:
         if ~centered | (len(states) == 3):
             direction = momentum * states[len(states) - 1] + direction
-            _store(places, len(states) - 1, direction, P)
+            store(places, len(states) - 1, direction, STORED)
     return direction
 
 
@@ -87,16 +92,16 @@ def adam_constants(own, count, real: tl.constexpr):
 
 
 @triton.jit
-def adam(grad, states, constants, places, P: tl.constexpr):
+def adam(grad, states, constants, places, STORED: tl.constexpr):
     """The states are the mean, the mean square and, for AMSGrad, its maximum so far."""
     factor1, beta2, gain2, eps, unbias1, unbias2 = constants
     mean = _lerp(states[0], grad, factor1 > 0, factor1)
     square = beta2 * states[1] + gain2 * grad * grad
-    _store(places, 0, mean, P)
-    _store(places, 1, square, P)
+    store(places, 0, mean, STORED)
+    store(places, 1, square, STORED)
     if len(states) == 3:
         square = tl.where(states[2] > square, states[2], square)
-        _store(places, 2, square, P)
+        store(places, 2, square, STORED)
     return divide(unbias1 * mean, root(square) * unbias2 + eps)
 
 
