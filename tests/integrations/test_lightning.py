@@ -336,3 +336,19 @@ def test_other_assignments_are_refused(lit):
     subclass = type("Subclass", (lit.EMACallback,), {})()
     subclass.own = 1
     assert subclass.own == 1
+
+
+@pytest.mark.parametrize("when", ["before", "during"])
+def test_assigned_settings_take_effect(lit, when):
+    def assign():
+        callback.decay, callback.every = Constant(0.9), 1
+
+    module, callback = lit.Module(), lit.EMACallback(Constant(0.5), every=4)
+    start = module.weight
+    if when == "before":
+        assign()
+    else:
+        module.on_train_start = assign
+    lit.trainer(callback, max_epochs=1).fit(module, DATA)
+    assert_near(callback.ema.shadows["net.0.weight"], average_of(start, module.stepped))
+    assert (callback.schedule, callback.every) == (Constant(0.9), 1)

@@ -1,6 +1,7 @@
 """One update for each real step of the outermost optimizer, from the weights that it produced."""
 
 import copy
+import sys
 import threading
 from importlib import import_module
 from importlib.util import find_spec
@@ -116,6 +117,19 @@ def test_a_copy_of_a_wrapper_is_not_attached():
     assert ema.step == 0
     with pytest.raises(TypeError, match="expected a torch optimizer"):
         tadema.EMA(model).attach(model)
+
+
+def test_an_unknown_wrapper_leaves_a_running_profiler_alone():
+    model = nn.Linear(2, 2)
+    inner, ema = torch.optim.SGD(model.parameters()), tadema.EMA(model)
+    ema.attach(inner)
+    sys.setprofile(profiler := lambda *_: None)
+    try:
+        with pytest.raises(RuntimeError, match=r"attach\(\) that wrapper"):
+            Clamping(inner).step()
+        assert sys.getprofile() is profiler
+    finally:
+        sys.setprofile(None)
 
 
 def test_a_scaled_step_without_gradients():
