@@ -61,6 +61,21 @@ def _is_like(one: Tensor, other: Tensor) -> bool:
     return one.shape == other.shape and one.is_floating_point() == other.is_floating_point()
 
 
+def decay_of(schedule: Schedule) -> float:
+    decay = getattr(schedule, "decay", None) if is_built_in(schedule) else None
+    if decay is None:
+        raise AttributeError(f"{schedule!r} has no decay setting; use ema.schedule")
+    return float(decay)
+
+
+def with_decay(schedule: Any, decay: float | Schedule) -> Any:
+    """The same schedule with another number, or else the schedule that is given."""
+    if callable(decay):
+        return decay
+    decay_of(schedule)  # raises if there is none to replace
+    return replace(schedule, decay=decay)
+
+
 class EMA(Averager):
     """A moving average of a model's weights, starting from their present values.
 
@@ -189,15 +204,11 @@ class EMA(Averager):
     @property
     def decay(self) -> float:
         """The schedule's `decay` setting. It may be assigned."""
-        decay = getattr(self.schedule, "decay", None) if is_built_in(self.schedule) else None
-        if decay is None:
-            raise AttributeError(f"{self.schedule!r} has no decay setting; use ema.schedule")
-        return float(decay)
+        return decay_of(self.schedule)
 
     @decay.setter
     def decay(self, decay: float | Schedule) -> None:
-        _ = callable(decay) or self.decay  # raises if there is none to replace
-        self.schedule = decay if callable(decay) else replace(self.schedule, decay=decay)
+        self.schedule = with_decay(self.schedule, decay)
 
     def _prepare_timing(self, name: str, value: Any) -> Action:
         if name == "schedule":

@@ -341,7 +341,7 @@ def test_other_assignments_are_refused(lit):
 @pytest.mark.parametrize("when", ["before", "during"])
 def test_assigned_settings_take_effect(lit, when):
     def assign():
-        callback.decay, callback.every = Constant(0.9), 1
+        callback.decay, callback.every = 0.9, 1
 
     module, callback = lit.Module(), lit.EMACallback(Constant(0.5), every=4)
     start = module.weight

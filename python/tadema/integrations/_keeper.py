@@ -4,6 +4,7 @@ import inspect
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from tadema_kernels import is_dtensor, local, whole
 from .._core.claim import Claim, Patch, after_each_step, layers_of
 from .._core.clock import Timing
 from .._torch.steps import only_relays
-from ..ema import EMA
+from ..ema import EMA, decay_of, with_decay
 from ..group import EMAGroup
 from ..schedules import Schedule, as_schedule
 from ._fingerprint import Fingerprint
@@ -81,28 +82,28 @@ class Keeper:
             if shared:
                 average.replace({name: shadow.clone() for name, shadow in shared.items()})
 
-    def setting(self, name: str) -> Any:
+    @property
+    def _timing(self) -> Timing:
         if self._existing is not None:
-            return getattr(self._existing, name)
-        if name in TIMING:
-            return self._options.get(name, getattr(Timing, name))
-        decay = 0.999 if self._decay is None else self._decay
-        return as_schedule(decay) if name == "schedule" else decay
+            return self._existing._clock.timing
+        given = {name: self._options[name] for name in TIMING if name in self._options}
+        return Timing(as_schedule(0.999 if self._decay is None else self._decay), **given)
+
+    def setting(self, name: str) -> Any:
+        return decay_of(self._timing.schedule) if name == "decay" else getattr(self._timing, name)
 
     def assign(self, name: str, value: Any) -> None:
         """Changes a setting of the EMA, and of any that is built later."""
+        if name == "decay":
+            name, value = "schedule", with_decay(self._timing.schedule, value)
+        elif name == "schedule":
+            as_schedule(value)  # a bad value fails now
         if self._existing is not None:
             setattr(self._existing, name, value)
-        elif name in TIMING:  # a bad value fails now
-            Timing(
-                self.setting("schedule"), **{**{n: self.setting(n) for n in TIMING}, name: value}
-            )
+        if name == "schedule":
+            self._decay = value
         else:
-            as_schedule(value)
-        if name in TIMING:
-            self._options[name] = value
-        else:
-            self._decay = value if self._existing is None else self._existing.schedule
+            self._options[name] = getattr(replace(self._timing, **{name: value}), name)
 
     def restart(self) -> None:
         """Makes the model's present weights the average, at step 0."""
@@ -146,10 +147,7 @@ class Keeper:
 
     def _has_moved(self) -> bool:
         """Until then, the average may hold untrained weights."""
-        if not self._is_current():
-            return False
-        timing = self.ema._clock.timing
-        return self.step >= timing.start_after + timing.every
+        return self._is_current() and self.step >= self._timing.start_after + self._timing.every
 
     def _apply(self, averages: list[EMA]) -> None:
         with ExitStack() as blocks:
