@@ -74,8 +74,9 @@ def replay(graph, times):
 def test_changes_that_replays_would_miss_are_refused_until_release(updater):
     run = Run(updater)
     settings = [{"start_after": 1}, {"every": 2}, {"sync_every": 9}]
-    settings.append({"schedule": {"name": "Constant", "decay": 0.5}})
-    checkpoints = [run.checkpoint(**change) for change in settings]
+    rescheduled = Run(updater)
+    rescheduled.ema.schedule = Constant(0.5)
+    checkpoints = [*(run.checkpoint(**change) for change in settings), rescheduled.checkpoint()]
     changes = [lambda state=state: run.average.load_state_dict(state) for state in checkpoints]
     changes += [lambda: setattr(run.ema, "schedule", Constant(0.25)), lambda: run.ema.to("cpu")]
     if torch.cuda.device_count() > 1:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from torch.cuda import is_current_stream_capturing, is_initialized
 
 from tadema_kernels import Link, Rate, Step, tick
@@ -181,7 +180,8 @@ class Averager:
 
     def update(self, model: Model | None = None) -> None:
         """Moves the average towards the model. Another `model` is paired with it by name."""
-        if is_dynamo_compiling():
+        # Spelt out: dynamo passes over a frame that never names torch, and compiles its callees.
+        if torch.compiler.is_dynamo_compiling():
             return outside_compiler(self.update, model)
         if self._claim is not None:
             self._refuse_if_attached("remove this call to update()")
