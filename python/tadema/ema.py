@@ -28,8 +28,9 @@ from ._weights.interrupts import Action, Swap, uninterrupted
 from ._weights.lent import ShadowsView
 from ._weights.loading import prepare_load
 from ._weights.receiver import Receiver, copy_frozen
+from ._weights.restart import prepare_restart, restart_at
 from ._weights.target import Target
-from .schedules import Schedule, as_schedule, is_built_in
+from .schedules import Schedule, as_schedule, decay_of, is_built_in, with_decay
 
 
 class _Unsaid(int):
@@ -55,25 +56,6 @@ def _schedule_for(decay: float | Schedule, has_target: bool) -> Schedule:
             "pass tadema.schedules.Constant(decay), or Tanh(decay) for the warm-up"
         )
     return as_schedule(decay)
-
-
-def _is_like(one: Tensor, other: Tensor) -> bool:
-    return one.shape == other.shape and one.is_floating_point() == other.is_floating_point()
-
-
-def decay_of(schedule: Schedule) -> float:
-    decay = getattr(schedule, "decay", None) if is_built_in(schedule) else None
-    if decay is None:
-        raise AttributeError(f"{schedule!r} has no decay setting; use ema.schedule")
-    return float(decay)
-
-
-def with_decay(schedule: Any, decay: float | Schedule) -> Any:
-    """The same schedule with another number, or else the schedule that is given."""
-    if callable(decay):
-        return decay
-    decay_of(schedule)  # raises if there is none to replace
-    return replace(schedule, decay=decay)
 
 
 class EMA(Averager):
@@ -334,12 +316,6 @@ class EMA(Averager):
         sources = tensors_in(pairs.cells) if is_applied else pairs.shadows
         return export.averaged_state(pairs, sources, full, place, self._copiers["the export"])
 
-    def _restart_at(self, step: int) -> None:
-        """After the shadows have been overwritten."""
-        if self._average.target is not None:
-            self._average.target.restart(self._average)
-        self._clock.set(step)
-
     def reset(self, keep: bool = False) -> None:
         """Starts again at step 0 from the model as it is now, which may have other tensors.
 
@@ -353,7 +329,7 @@ class EMA(Averager):
         try:
             self._fit()
         except ValueError:
-            return self._prepare_restart(keep)
+            return prepare_restart(average, self._model, keep)
         table = self._engine.link.built.parts[0]
         if average.target is not None:
             average.target.current()
@@ -362,35 +338,7 @@ class EMA(Averager):
             if not keep:
                 table.launch(COPY)
                 average.source = None
-                self._restart_at(0)
-
-        return commit
-
-    def _prepare_restart(self, keep: bool) -> Action:
-        """Builds a new average beside the old one, for a model whose names or shapes changed."""
-        average, fresh, model = self._average, self._average.afresh(), self._model.current()
-        if self._clock.captured is not None:
-            refuse_under_graph("starting again on a changed model")
-        if keep and not average.is_whole:
-            raise ValueError("with shard, a changed model is split anew, so no average can be kept")
-        old = average.shadows if keep else {}
-        pairs = fresh.fit(model, adopt=old)
-        sources = [
-            old[name] if name in old and _is_like(old[name], shadow) else tensor
-            for name, shadow, tensor in zip(
-                pairs.names, pairs.shadows, tensors_in(pairs.cells), strict=True
-            )
-        ]
-        Copier(fresh.backend, "the average", "the model").prepare(
-            pairs.shadows, sources, pairs.names
-        )()
-        if average.target is not None:
-            Target(fresh, average.target.model.model, self._model).current()
-
-        def commit() -> None:
-            average.unlink()
-            vars(average).update(vars(fresh), links=average.links, source=None)
-            self._restart_at(self.step if keep else 0)
+                restart_at(average, 0)
 
         return commit
 
@@ -446,6 +394,6 @@ class EMA(Averager):
             load()
             self._clock.set_timing(timing)
             self._start = start
-            self._restart_at(step)
+            restart_at(average, step)
 
         return commit

@@ -5,7 +5,7 @@ The built-in ones also take a tensor of counts, and are saved in checkpoints.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -191,6 +191,21 @@ def as_schedule(decay: Any) -> Schedule:
     if isinstance(decay, type):
         raise TypeError(f"pass a schedule, not its class: write {decay.__name__}(...)")
     return decay if callable(decay) else Tanh(decay)
+
+
+def decay_of(schedule: Schedule) -> float:
+    decay = getattr(schedule, "decay", None) if is_built_in(schedule) else None
+    if decay is None:
+        raise AttributeError(f"{schedule!r} has no decay setting; use ema.schedule")
+    return float(decay)
+
+
+def with_decay(schedule: Any, decay: float | Schedule) -> Any:
+    """The same schedule with another number, or else the schedule that is given."""
+    if callable(decay):
+        return decay
+    decay_of(schedule)  # raises if there is none to replace
+    return replace(schedule, decay=decay)
 
 
 def weight_at(schedule: Any, t: int) -> float:

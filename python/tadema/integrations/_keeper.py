@@ -15,9 +15,9 @@ from tadema_kernels import is_dtensor, local, whole
 from .._core.claim import Claim, Patch, after_each_step, layers_of
 from .._core.clock import Timing
 from .._torch.steps import only_relays
-from ..ema import EMA, decay_of, with_decay
+from ..ema import EMA
 from ..group import EMAGroup
-from ..schedules import Schedule, as_schedule
+from ..schedules import Schedule, as_schedule, decay_of, with_decay
 from ._fingerprint import Fingerprint
 
 TIMING = ("start_after", "every", "sync_every")
