@@ -25,7 +25,7 @@ from .element import (
     scramble,
     widen,
 )
-from .rate import COPY, FROM_PARAM, SKIP, as_pointer, mode_and_dither, pick, read_scalar, resolve
+from .rate import COPY, SKIP, as_pointer, mode_and_dither, pick, read_scalar, resolve
 from .rules import store
 
 TILE = tl.constexpr(4096)
@@ -89,14 +89,15 @@ def _pointers(arrays, at, S: tl.constexpr, P: tl.constexpr, ALIGNED: tl.constexp
 @triton.jit
 def _step(pointers, operands, at, mask, RULE: tl.constexpr, S: tl.constexpr, P: tl.constexpr):
     """The arrays are the parameter, the gradient and the states."""
-    lr, penalty, shrink, grad_factor, unscale, key, constants = operands
+    lr, penalty, shrink, grad_factor, unscale, count, constants = operands
     stored = [tl.load(array, mask) for array in pointers]
     if unscale != 1:  # torch's optimizers leave the gradient unscaled
         tl.store(pointers[1], narrow(unscale * widen(stored[1], P, P), P), mask)
     wide = [widen(values, P, P) for values in stored]
     p, g = wide[0], grad_factor * wide[1]
     g = tl.where(penalty != 0, g + penalty * p, g)  # a product with 0 would turn -inf into NaN
-    noise = tl.where(opaque(key) != 0, rounding_noise(key, at), 0x8000)  # see csrc/step.h
+    key = scramble(opaque(count.to(tl.uint32)))
+    noise = tl.where(key != 0, rounding_noise(key, at), 0x8000)  # see csrc/step.h
     direction = RULE(g, wide[2:], constants, (pointers[2:], mask, noise), array_dtype(2, S, P))
     store((pointers, mask, noise), 0, shrink * p - lr * direction, P)
 
@@ -118,8 +119,7 @@ def _row_step(row, step, CONSTANTS: tl.constexpr, P: tl.constexpr):
     grad_factor = tl.where(tl.load(group + 3) != 0, -unscale, unscale).to(real)
     count = tl.load(as_pointer(counts, tl.float32) + tl.load(row + SLOT), active, 0)
     constants = CONSTANTS(group + 4, count.to(tl.float64) + 1, real)
-    key = scramble(count.to(tl.uint32))
-    return active, (lr.to(real), penalty, shrink, grad_factor, unscale.to(real), key, constants)
+    return active, (lr.to(real), penalty, shrink, grad_factor, unscale.to(real), count, constants)
 
 
 @triton.jit
@@ -149,13 +149,13 @@ def _copy(pointers, operands, at, mask, RULE: tl.constexpr, S: tl.constexpr, P: 
 @triton.jit
 def _average(pointers, operands, at, mask, RULE: tl.constexpr, S: tl.constexpr, P: tl.constexpr):
     shadow, param = pointers
-    from_param, factor, key, dither = operands
+    factor, key, dither = operands
     s, p = widen(tl.load(shadow, mask), S, S), widen(tl.load(param, mask), P, S)
     gap = p - s
     increment = factor * gap
     if S != FLOAT64:
         increment += dither_of(s, dither)
-    moved = tl.where(from_param, p, s) + increment
+    moved = tl.where(factor < 0, p, s) + increment  # from the nearer end
     result = tl.where((gap < gap + gap) | (gap > gap + gap), moved, p)  # finite, and not 0
     if S >= BFLOAT16:
         result = round_stochastically(result, S, rounding_noise(key, at))
@@ -178,7 +178,7 @@ def _average_tile(
                 _sweep(_copy, (shadow, param), None, first, count, None, S, P, THREADS)
             elif S != BYTE:
                 factor = pick(doubles if S == FLOAT64 else floats, k, AVERAGES)
-                operands = mode == FROM_PARAM, factor, key, dither
+                operands = factor, key, dither
                 _sweep(_average, (shadow, param), operands, first, count, None, S, P, THREADS)
 
 

@@ -8,7 +8,7 @@ import triton.language as tl
 from ...rate import DITHER_BELOW
 from .element import dither_at, opaque, scramble
 
-SKIP, FROM_SHADOW, FROM_PARAM, COPY = map(tl.constexpr, range(4))
+SKIP, AVERAGE, COPY = map(tl.constexpr, range(3))
 _DITHER_BELOW = tl.constexpr(DITHER_BELOW)
 
 
@@ -70,11 +70,11 @@ def resolve(rate, weights, AVERAGES: tl.constexpr):
             weight = tl.where(d >= 0, 1 - d, 0.0)
         weight = tl.where(tau != 0, scheduled, weight)
         writes = (weight > 0) & (weight <= 1) & (t >= 0) & (t < 2.0**63)
-        mode = tl.where(weight == 1, COPY, tl.where(weight > 0.5, FROM_PARAM, FROM_SHADOW))
+        mode = tl.where(weight == 1, COPY, AVERAGE)
         mode |= tl.where(weight < _DITHER_BELOW, dither << 2, 0)  # to save a register
         factor = tl.where(weight > 0.5, weight - 1, weight)
         modes += (opaque(tl.where(writes, mode, SKIP)),)
-        floats += (factor.to(tl.float32),)
+        floats += (opaque(factor.to(tl.float32)),)
         doubles += (factor,)
     return opaque(key), modes, floats, doubles
 
