@@ -98,6 +98,7 @@ def test_fp32_bits_do_not_depend_on_where_an_element_is(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("kernel", ["cuda", "triton"], indirect=True)
 def test_replays_of_a_graph_dither_differently(kernel):
     shadow, param = pair("cuda")
     kernel.ema_update_([shadow], [param], 0.9999)

@@ -113,6 +113,7 @@ def test_kernels_round_a_step_as_the_reference_does(kernel, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("kernel", ["cuda", "triton"], indirect=True)
 def test_replays_of_sgd_round_as_its_steps_do(kernel):
     results = []
     for replayed in (True, False):
