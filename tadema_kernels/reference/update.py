@@ -73,7 +73,7 @@ def _round_stochastically(x: Tensor, dtype: torch.dtype, noise: Tensor) -> Tenso
 
 def _dither(x: Tensor, fraction: Scalar) -> Tensor:
     """Dither::of in csrc/element.h."""
-    scaled = x * where(fraction < 0, 2.0**-23 - 2.0**-46, 2.0**-23)
+    scaled: Tensor = x * where(fraction < 0, 2.0**-23 - 2.0**-46, 2.0**-23)
     ulp = (scaled.view(torch.int32) >> 23 << 23).view(torch.float32)
     return ulp.mul_(fraction)
 
