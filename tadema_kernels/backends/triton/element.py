@@ -23,7 +23,7 @@ def array_dtype(i, first, param):
 
 @triton.jit
 def opaque(x):
-    """A 32-bit value whose origin the compiler cannot see.
+    """A 32-bit scalar whose origin the compiler cannot see.
 
     It would otherwise keep the parts of `x`, and running offsets made from it, in registers.
     """
@@ -93,8 +93,8 @@ def dither_of(x, fraction):
 @triton.jit
 def rounding_noise(key, at):
     """For the elements whose places in their row are the sum of the three parts of `at`."""
-    elements = (at[0].to(tl.int32) + at[1]).to(tl.uint32)
-    noise = opaque(key + elements * 0x9E3779B1) + at[2].to(tl.uint32) * 0x9E3779B1
+    elements = (at[0].to(tl.int32) + at[1] + at[2]).to(tl.uint32)
+    noise = key + elements * 0x9E3779B1
     return ((noise ^ noise >> 15) * 0x85EBCA6B) >> 16
 
 
