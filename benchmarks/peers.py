@@ -81,3 +81,9 @@ INSTALLED = dict(peer for package, peer in _BY_PACKAGE.items() if find_spec(pack
 def all_updates(model: nn.Module) -> Updates:
     for updates in INSTALLED.values():
         yield from updates(model)
+
+
+def torch_steps(name, params, options):
+    """The step of torch's optimizer, in each form that may be its fastest."""
+    forms = [{"foreach": True}, {"foreach": False}] if name == "RMSprop" else [{"fused": True}]
+    return [getattr(torch.optim, name)(params, lr=1e-6, **options, **form).step for form in forms]

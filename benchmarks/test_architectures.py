@@ -56,17 +56,14 @@ def test_in_a_training_loop(benchmark, record, subject, fastest_peers):
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "form"),
-    [("SGD", {"momentum": 0.9}, "fused"), ("RMSprop", {}, "foreach"), ("AdamW", {}, "fused")],
+    ("name", "options"), [("SGD", {"momentum": 0.9}), ("RMSprop", {}), ("AdamW", {})]
 )
-def test_optimizer_in_a_training_loop(
-    benchmark, record, subject, fastest_peers, name, options, form
-):
+def test_optimizer_in_a_training_loop(benchmark, record, subject, fastest_peers, name, options):
     """Every step has new gradient tensors, as after `zero_grad()`."""
     params = trainable(subject.model)
     ours = getattr(tadema.optim, name)(params, lr=1e-6, **options, ema=subject.ema())
-    theirs = getattr(torch.optim, name)(params, lr=1e-6, **options, **{form: True})
-    rivals = [lambda: (theirs.step(), fastest_peers[0]())]
+    steps = peers.torch_steps(name, params, options)
+    rivals = [lambda step=step: (step(), fastest_peers[0]()) for step in steps]
     times = race_in_loop(benchmark, subject.device, subject.backpropagate, ours.step, rivals)
     record(f"Architectures: {name} with its average, in a training loop", row(subject, *times))
 

@@ -16,11 +16,6 @@ OPTIMIZERS = {
 }
 
 
-def torchs_forms(name, params, options):
-    forms = [{"foreach": True}, {"foreach": False}] if name == "RMSprop" else [{"fused": True}]
-    return [getattr(torch.optim, name)(params, lr=1e-6, **options, **form).step for form in forms]
-
-
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_step(benchmark, record, device, model_name, name):
     options, step_bytes = OPTIMIZERS[name]
@@ -38,7 +33,7 @@ def test_step(benchmark, record, device, model_name, name):
         param.grad = torch.randn_like(param)
     traffic = (step_bytes + 8) * sum(param.numel() for param in params)
     limit, limit_traffic = yardstick(traffic, device)
-    rivals = {"torch": torchs_forms(name, params, options), "peer": updates}
+    rivals = {"torch": peers.torch_steps(name, params, options), "peer": updates}
     if device == "cuda":
         ema = tadema.EMA(model, backend="triton")
         rivals["Triton"] = [getattr(tadema.optim, name)(params, lr=1e-6, **options, ema=ema).step]

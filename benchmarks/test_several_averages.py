@@ -34,13 +34,17 @@ def in_turn(calls):
 def test_four_averages(benchmark, record, device, name, monkeypatch):
     monkeypatch.setattr("race.TURNS", {"cpu": 9, "cuda": 5})  # a turn runs 36 rival averages
     model = build(name, device)
-    group = tadema.EMAGroup(model, [0.9, 0.99, 0.999, 0.9999])
+    decays = [0.9, 0.99, 0.999, 0.9999]
+    group, separate = tadema.EMAGroup(model, decays), [tadema.EMA(model, d).update for d in decays]
     rivals = {
         peer: [partial(in_turn, four) for four in zip(*map(updates, [model] * 4), strict=True)]
         for peer, updates in peers.INSTALLED.items()
     }
     randomise(model)
-    record("Four averages, fp32", row(name, *race(benchmark, device, group.update, rivals)))
+    rivals["separate"] = [partial(in_turn, separate)]
+    ours, times = race(benchmark, device, group.update, rivals)
+    own = {"lead over four EMAs": round(times.pop("separate") / ours, 2)}
+    record("Four averages, fp32", {**row(name, ours, times), **own})
 
 
 def our_recorder(model, folder, interval):
