@@ -75,7 +75,10 @@ def test_a_forked_process_does_not_wait_for_threads_it_lacks():
 
 
 def test_flushing_denormals_reaches_every_thread():
-    shadow, param = torch.full((1 << 20,), 1e-39), torch.full((1 << 20,), 3e-39)
+    shadow, param = torch.full((1 << 20,), 2e-38), torch.full((1 << 20,), -1.9e-38)
+    unflushed = shadow.clone()
+    tk.ema_update_([unflushed], [param], 0.5, backend="cpu")
+    assert unflushed.all()  # the midpoint is a denormal
     if not torch.set_flush_denormal(True):
         pytest.skip("this processor cannot flush denormals")
     try:

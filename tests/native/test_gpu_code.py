@@ -96,6 +96,8 @@ def test_the_cuda_kernel(arch, tmp_path):
         pytest.skip(f"this nvcc cannot build for sm_{arch}")
     found = {}
     for kernel in cuda_kernels(arch, tmp_path):
+        if "tadema_tick" in kernel.name:  # one thread, which advances the counts
+            continue
         (rule,) = (rule for rule in CUDA if rule in kernel.name)
         found[rule] = list(faults(kernel, CUDA[rule]))
     assert found == {rule: [] for rule in CUDA}
