@@ -86,4 +86,4 @@ def test_flushing_denormals_reaches_every_thread():
     finally:
         torch.set_flush_denormal(False)
     assert_same(shadow, torch.zeros_like(shadow))
-    assert (param + param).min() > 0  # torch's own threads are as they were
+    assert (unflushed + unflushed).min() > 0  # torch's own threads are as they were
