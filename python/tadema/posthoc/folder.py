@@ -7,7 +7,10 @@ lists the branches that led to it, which leaves out whatever a resumed run went 
 import os
 import re
 import secrets
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+import torch
 
 from . import snapshot
 from .snapshot import Snapshot
@@ -72,7 +75,9 @@ def read_run(source: Path, step: int | None) -> list[Snapshot]:
             near = sorted(sorted([*branches, last.step], key=lambda at: abs(at - step))[:3])
             raise ValueError(f"there is no snapshot of step {step}; the nearest are of {near}")
         last = _read(folder, branches[step], step)
-    run = [_read(folder, branches[at], at) for at in sorted(branches) if at < last.step]
+    steps = [at for at in sorted(branches) if at < last.step]
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # the checksums take the time
+        run = list(pool.map(lambda at: _read(folder, branches[at], at), steps))
     for earlier in run:
         if earlier.averages != last.averages:
             raise ValueError(f"{earlier.path} holds other averages than {last.path}")
