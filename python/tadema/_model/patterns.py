@@ -1,4 +1,4 @@
-"""Matches names against the patterns of `include`, at a cost that their number does not raise."""
+"""Matches names against the patterns of a filter, at a cost that their number does not raise."""
 
 import re
 from collections import Counter

@@ -13,6 +13,7 @@ from .patterns import Patterns
 from .tensors import ModelTensors
 
 Include = str | Iterable[str] | Callable[[str], bool] | None
+Filter = list[str] | Callable[[str], bool] | None
 _CODES = frozenset({torch.int8, torch.uint8, torch.int16, torch.int32, torch.uint32})
 RESET = "; reset() starts again on a changed model, and reset(keep=True) keeps what still fits"
 BUFFER_MODES = ("average", "copy", "ignore")
@@ -44,23 +45,42 @@ def _quantized_buffers(model: ModelTensors, places: list[int]) -> set[int]:
     return {i for i, layer in buffers.items() if layer in layers}
 
 
-class Selection:
-    """Unless `trainable_only` is False, a parameter waits to be tracked until it trains."""
+def _checked_filter(option: str, given: Include) -> Filter:
+    if given is None or callable(given):
+        return given
+    many = isinstance(given, Iterable) and not isinstance(given, str)
+    patterns: list[Any] = list(given) if many else [given]
+    if not all(isinstance(item, str) for item in patterns):
+        raise TypeError(f"{option} takes name patterns, or a function of a name")
+    return patterns
 
-    def __init__(self, buffers: str, include: Include, trainable_only: bool | None) -> None:
+
+def _refuse_unused(option: str, patterns: Filter, names: Collection[str]) -> None:
+    if isinstance(patterns, list):
+        used = set().union(*map(Patterns(patterns).matching, names))
+        if unused := [pattern for pattern in patterns if pattern not in used]:
+            raise ValueError(f"{option} pattern {unused[0]!r} matches none of {listed(names)}")
+
+
+class Selection:
+    """Unless `trainable_only` is False, a parameter waits to be tracked until it trains.
+
+    A filter matches a tied tensor if it matches any of its names.
+    """
+
+    def __init__(
+        self, buffers: str, include: Include, trainable_only: bool | None, exclude: Include = None
+    ) -> None:
         if buffers not in BUFFER_MODES:
             raise ValueError(f"buffers must be one of {BUFFER_MODES}, not {buffers!r}")
-        if include is not None and not callable(include):
-            many = isinstance(include, Iterable) and not isinstance(include, str)
-            include = list(include) if many else [include]  # type: ignore[list-item]
-            if not all(isinstance(item, str) for item in include):
-                raise TypeError("include takes name patterns, or a function of a name")
         self.buffers, self.trainable_only = buffers, trainable_only
         self.left_out: set[str] = set()  # the names that were frozen at the start
-        self.include: list[str] | Callable[[str], bool] | None = include
+        self.include = _checked_filter("include", include)
+        self.exclude = _checked_filter("exclude", exclude)
 
     def options(self) -> dict[str, Any]:
-        return {key: vars(self)[key] for key in ("buffers", "include", "trainable_only")}
+        options = {key: vars(self)[key] for key in ("buffers", "include", "trainable_only")}
+        return options if self.exclude is None else {**options, "exclude": self.exclude}
 
     def _admitted(self, model: ModelTensors, places: Iterable[int]) -> list[int]:
         """Those that the filters other than `trainable_only` let through."""
@@ -68,10 +88,11 @@ class Selection:
         if self.buffers != "ignore":  # a sparse one is structure, such as a graph, and stays live
             ignored = {i for i in ignored if not is_strided(model.tensor(i))}
         places = [i for i in places if i not in ignored] if ignored else list(places)
-        if self.include is None:
-            return places
-        includes = self.include if callable(self.include) else Patterns(self.include).matching
-        return [i for i in places if any(map(includes, model.names_of(i)))]
+        for names, stays in ((self.include, True), (self.exclude, False)):
+            if names is not None:
+                matches = names if callable(names) else Patterns(names).matching
+                places = [i for i in places if any(map(matches, model.names_of(i))) is stays]
+        return places
 
     def copied(self, model: ModelTensors) -> set[int]:
         """The places that are copied rather than averaged."""
@@ -83,18 +104,14 @@ class Selection:
         """The places to track, and those that wait to be trained. Raises if a filter is empty."""
         if not model.names:
             raise ValueError("there is no tensor to average; was the iterator already used up?")
-        if isinstance(self.include, list):
-            used = set().union(*map(Patterns(self.include).matching, model.index))
-            if unused := [pattern for pattern in self.include if pattern not in used]:
-                raise ValueError(
-                    f"include pattern {unused[0]!r} matches none of {listed(model.index)}"
-                )
+        _refuse_unused("include", self.include, model.index)
+        _refuse_unused("exclude", self.exclude, model.index)
         chosen = self._admitted(model, range(len(model.names)))
         waiting = [i for i in self._frozen(model, chosen) if model.names[i] not in keep]
         chosen = sorted(set(chosen).difference(waiting)) if waiting else chosen
         self.left_out = {name for i in waiting for name in model.names_of(i)}
         if not chosen:
-            raise ValueError(f"include and buffers leave none of {listed(model.index)}")
+            raise ValueError(f"include, exclude and buffers leave none of {listed(model.index)}")
         return chosen, waiting
 
     def _frozen(self, model: ModelTensors, places: list[int]) -> list[int]:
