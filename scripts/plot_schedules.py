@@ -14,6 +14,7 @@ SHOWN = {
     "Adaptive()": schedules.Adaptive(),
     "Constant()": schedules.Constant(),
     "BiasCorrected(0.9995)": schedules.BiasCorrected(0.9995),
+    "Cosine(0.996, 0.9995, 5000)": schedules.Cosine(0.996, 0.9995, STEPS),
     "HalfLife(300)": schedules.HalfLife(300),
     "InversePower()": schedules.InversePower(),
     "PowerFunction(0.15)": schedules.PowerFunction(0.15),
@@ -37,7 +38,7 @@ def draw() -> Figure:
         xlabel="step",
         ylabel="share of the average (uniform = 1)",
     )
-    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(loc="outside lower center", ncols=5, frameon=False)
     return figure
 
 

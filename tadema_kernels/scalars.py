@@ -23,11 +23,12 @@ class Math(NamedTuple):
     exp: Callable[[Scalar], Scalar]
     expm1: Callable[[Scalar], Scalar]
     log1p: Callable[[Scalar], Scalar]
+    sin: Callable[[Scalar], Scalar]
     where: Callable[[Scalar, Scalar, Scalar], Scalar] = where
 
 
-_ON_NUMBERS = Math(max, math.exp, math.expm1, math.log1p)
-_ON_TENSORS = Math(torch.clamp_min, torch.exp, torch.expm1, torch.log1p)
+_ON_NUMBERS = Math(max, math.exp, math.expm1, math.log1p, math.sin)
+_ON_TENSORS = Math(torch.clamp_min, torch.exp, torch.expm1, torch.log1p, torch.sin)
 
 
 def math_for(x: Scalar) -> Math:

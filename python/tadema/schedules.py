@@ -17,6 +17,7 @@ __all__ = [
     "Adaptive",
     "BiasCorrected",
     "Constant",
+    "Cosine",
     "HalfLife",
     "InversePower",
     "PowerFunction",
@@ -165,6 +166,30 @@ class PowerFunction(BuiltIn):
         )
 
 
+@dataclass(frozen=True)
+class Cosine(BuiltIn):
+    """A teacher's momentum: `end + (start - end) * (1 + cos(pi * t / steps)) / 2`.
+
+    The decay reaches `end` at update `steps`, and stays there.
+    """
+
+    start: float
+    end: float
+    steps: float
+
+    def _checked(self) -> tuple[float, ...]:
+        return (
+            checked_number("start", self.start, 0, 1),
+            checked_number("end", self.end, 0, 1),
+            checked_number("steps", self.steps, 0, above=True),
+        )
+
+    def _weight(self, t: Scalar, on: Math) -> Scalar:
+        # As a squared sine, which keeps its digits near the end and is exactly 0 from there on.
+        left = on.sin(on.at_least(self.steps - t, 0) * (math.pi / 2 / self.steps)) ** 2
+        return left * (1 - self.start) + (1 - left) * (1 - self.end)
+
+
 # Checkpoints hold these names and the classes' field names, so neither may change.
 BUILT_IN: dict[str, type[BuiltIn]] = {
     kind.__name__: kind
@@ -177,6 +202,7 @@ BUILT_IN: dict[str, type[BuiltIn]] = {
         Uniform,
         BiasCorrected,
         PowerFunction,
+        Cosine,
     )
 }
 

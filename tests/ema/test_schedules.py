@@ -10,6 +10,7 @@ from tadema.schedules import (
     Adaptive,
     BiasCorrected,
     Constant,
+    Cosine,
     HalfLife,
     InversePower,
     PowerFunction,
@@ -31,6 +32,8 @@ FORMULAS = [
     (BiasCorrected(1), lambda t: 1 - 1 / t),
     (PowerFunction.from_exponent(3), lambda t: (1 - 1 / t) ** 4),
     (PowerFunction.from_exponent(0), lambda t: 1 - 1 / t),
+    (Cosine(0.9, 1, 1000), lambda t: 1 - 0.05 * (1 + math.cos(math.pi * min(t / 1000, 1)))),
+    (Cosine(0.9, 0.5, 60), lambda t: 0.5 + 0.2 * (1 + math.cos(math.pi * min(t / 60, 1)))),
 ]
 STEPS = [1, 2, 50, 1000, 10**5, 10**9]
 
@@ -60,6 +63,9 @@ def test_the_weight_keeps_its_digits_after_a_billion_steps(tau):
         (lambda: InversePower(0.9, 1, -1), "power"),
         (lambda: HalfLife(0), "steps must be in"),
         (lambda: BiasCorrected(2), "decay must be in"),
+        (lambda: Cosine(-0.1, 1, 10), "start must be in"),
+        (lambda: Cosine(0.9, 1000, 1), "end must be in"),
+        (lambda: Cosine(0.9, 1, 0), "steps must be in"),
         (lambda: PowerFunction(0.3), "width must be in"),
         (lambda: PowerFunction.from_exponent(-1), "exponent must be in"),
         (lambda: tadema.EMA([torch.ones(1)], Tanh), "not its class"),
@@ -68,6 +74,17 @@ def test_the_weight_keeps_its_digits_after_a_billion_steps(tau):
 def test_bad_settings(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_a_teacher_rests_once_its_cosine_has_reached_one(device):
+    student, teacher = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
+    ema, seen = tadema.EMA(student, Cosine(0, 1, 3), target=teacher), []
+    for value in (0.0, 4.0, 8.0, 16.0):
+        torch.nn.init.constant_(student.weight, value)
+        ema.update()
+        seen.append(teacher.weight.item())
+    assert seen[1] == pytest.approx(0.75 * seen[0] + 0.25 * 4)
+    assert seen[1] == seen[2] == seen[3]
 
 
 def test_a_number_is_the_ceiling_of_tanh():

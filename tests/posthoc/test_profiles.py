@@ -9,9 +9,10 @@ from support import assert_near
 import tadema
 from tadema.posthoc.fit import fit
 from tadema.posthoc.profiles import Weighting
-from tadema.schedules import BUILT_IN, Constant, HalfLife, PowerFunction, Tanh
+from tadema.schedules import BUILT_IN, Constant, PowerFunction, Tanh
 
-SCHEDULES = [kind(7) if kind is HalfLife else kind() for kind in BUILT_IN.values()]
+SETTINGS = {"HalfLife": [7], "Cosine": [0.8, 0.99, 30]}
+SCHEDULES = [kind(*SETTINGS.get(name, [])) for name, kind in BUILT_IN.items()]
 SCHEDULES += [Constant(0), Constant(1), lambda t: 1 / (1 + t % 3)]
 
 
