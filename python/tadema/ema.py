@@ -1,7 +1,7 @@
 """The EMA class."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -20,7 +20,7 @@ from ._core.memory import Device, checked_device
 from ._core.sharded import Piece, ShardedAverage
 from ._model.selection import Include, Selection
 from ._model.tensors import Model, ModelLink
-from ._weights import checkpoint, export, shards
+from ._weights import checkpoint, export, foreign, shards
 from ._weights.backup import Backup
 from ._weights.blocks import OPEN, Block, refuse_inside
 from ._weights.copier import Copier
@@ -376,6 +376,22 @@ class EMA(Averager):
         A setting that was edited in the script since the saved run was built takes effect.
         """
         uninterrupted(self._prepare_load(state_dict))
+
+    def load_average(
+        self, state: Mapping[str, Any] | Sequence[Tensor], step: int | None = None
+    ) -> None:
+        """Continues from another's average, or raises and changes nothing.
+
+        Args:
+            state: A plain state dict, or that of torch's `AveragedModel`, timm, diffusers,
+                ema-pytorch or torch-ema. If it has no buffers, the model's are taken.
+            step: The number of updates behind it, by default its own count. Without either, only a
+                constant decay is accepted. The schedule goes on from there, and `start_after` is 0.
+        """
+        refuse_inside_applied(self._average, self._model, "load_average()")
+        self._fit()
+        model = self._model.current()
+        self.load_state_dict(foreign.as_checkpoint(state, step, self._average, model, self._start))
 
     def _prepare_load(self, state_dict: Mapping[str, Any]) -> Callable[[], None]:
         average = self._average

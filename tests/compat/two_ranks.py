@@ -12,9 +12,30 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
+import tadema
+
 
 def full(tensors):
     return {name: tensor.full_tensor().detach().double() for name, tensor in tensors.items()}
+
+
+def check_load_average(model, drivers, expected):
+    """Sharded and whole sources, into averages that FSDP2 or `shard` splits."""
+    gathered = {name: tensor.float() for name, tensor in expected.items()}
+    replica = nn.Sequential(nn.Linear(4, 5), nn.Linear(5, 1))
+    for state in (*(driver.ema.state_dict() for driver in drivers), gathered):
+        for ema in (tadema.EMA(model), tadema.EMA(replica, shard=True)):
+            ema.load_average(state, step=500)
+            loaded = {name: t.double() for name, t in ema.averaged_state_dict(full=True).items()}
+            torch.testing.assert_close(loaded, expected, rtol=1e-6, atol=1e-6)
+    # A frozen weight that differs in one rank's shard alone is taken up by both.
+    model[0].requires_grad_(False).zero_grad()
+    state = {name: tensor.float() for name, tensor in full(model.state_dict()).items()}
+    state["0.weight"][0, 0] += 1
+    ema = tadema.EMA(model)
+    ema.load_average(state, step=500)
+    assert set(ema.shadows) == set(state) - {"0.bias"}
+    model[0].requires_grad_(True)
 
 
 def check(rank, folder):
@@ -42,6 +63,7 @@ def check(rank, folder):
             driver.update()
     for driver in drivers:
         torch.testing.assert_close(full(driver.averages()), expected, rtol=1e-6, atol=1e-6)
+    check_load_average(model, drivers, expected)
     drivers[-1].ema.copy_to()
     torch.testing.assert_close(full(model.state_dict()), expected, rtol=1e-6, atol=1e-6)
     with pytest.raises(TypeError, match=r"'0\.weight' in the average .* DTensor"):

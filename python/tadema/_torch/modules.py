@@ -49,6 +49,12 @@ def _plain_name(model: nn.Module, name: str) -> str:
     return ".".join(kept)
 
 
+def without_wrappers(name: str) -> str:
+    """A saved name without any key that a wrapper may have added, where no model tells which."""
+    *path, last = name.split(".")
+    return ".".join([*(key for key in path if key not in _WRAPPER_KEYS), last])
+
+
 def tree_leaves(tree: Any) -> list[Any]:
     from torch.utils import _pytree
 
