@@ -17,10 +17,11 @@ from ._core.average import Average, Pairs, refuse_under_graph
 from ._core.clock import Clock, Timing
 from ._core.engine import Averager, Engine, refuse_inside_applied
 from ._core.memory import Device, checked_device
+from ._core.partitions import refuse_under_zero, refuse_writing_back
 from ._core.sharded import Piece, ShardedAverage
 from ._model.selection import Include, Selection
 from ._model.tensors import Model, ModelLink
-from ._weights import checkpoint, export, foreign, shards
+from ._weights import checkpoint, export, foreign, partitioned, shards
 from ._weights.backup import Backup
 from ._weights.blocks import OPEN, Block, refuse_inside
 from ._weights.copier import Copier
@@ -133,6 +134,8 @@ class EMA(Averager):
     def __getstate__(self) -> dict[str, Any]:
         average: Any = self._average
         refuse_inside_applied(average, self._model, "pickling or copying the EMA")
+        if average.partitions:
+            refuse_under_zero("pickling or copying the EMA", "save ema.state_dict()")
         options = {"dtype": average.dtype, "backend": average.backend, "device": average.device}
         options |= {
             **average.filters.options(),
@@ -203,6 +206,8 @@ class EMA(Averager):
     def _check_timing(self, timing: Timing, change: str) -> None:
         if not self._average.is_whole and (self._average.target or timing.sync_every):
             raise ValueError("target and sync_every need the whole average, which shard splits up")
+        if timing.sync_every and self._average.partitions:
+            refuse_writing_back()
         if self._clock.captured is not None and timing != self._clock.timing:
             refuse_under_graph(change)
 
@@ -217,7 +222,7 @@ class EMA(Averager):
             # It takes up what has thawed or been loaded. A broken model must not prevent a save.
             with suppress(TypeError, ValueError):
                 self._fit()
-        return ShadowsView(average)
+        return ShadowsView(partitioned.shaped(average) if average.partitions else average)
 
     @property
     def backend(self) -> str:
@@ -297,10 +302,14 @@ class EMA(Averager):
         """Gives `model`, by default the EMA's own, the averaged weights for good."""
         model = None if model is self._model.model else model
         average, pairs = self._read()
+        if model is not None and pairs.model.partitions:
+            return uninterrupted(partitioned.prepare_copy(average, pairs, model))
         receiver = self._receiver(average, model)
         if OPEN:
             refuse_inside("copy_to()", map(receiver.built.model.tensor, receiver.built.shadows))
-        actions = [receiver.write]
+        actions: list[Action] = [receiver.write]
+        if receiver.built.model.partitions:
+            actions.append(partial(partitioned.set_masters, average, receiver.built.model))
         if model is not None and pairs.waiting:
             actions.insert(0, partial(copy_frozen, average, pairs.model, receiver.built.model))
         uninterrupted(*actions)
@@ -397,7 +406,7 @@ class EMA(Averager):
         average = self._average
         refuse_inside_applied(average, self._model, "load_state_dict()")
         step, timing, saved, start = checkpoint.decode(state_dict, self.schedule, self._given)
-        shards.refuse_foreign_shards(saved.values(), average.shadows.values())
+        shards.refuse_foreign_shards(saved.values(), average.shadows.values(), self._model)
         self._check_timing(timing, "loading another schedule, start_after, every or sync_every")
         self._fit()
         if average.target is not None:

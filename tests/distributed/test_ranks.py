@@ -89,13 +89,9 @@ def test_a_partition_covers_each_element_once_and_is_balanced(others, ranks, pla
     assert max(loads) <= 1.05 * sum(loads) / ranks
 
 
-def test_zero_3_and_sharding_without_a_group_are_refused():
-    model = build()
+def test_sharding_without_a_group_is_refused():
     with pytest.raises(RuntimeError, match="init_process_group"):
-        tadema.EMA(model, shard=True)
-    model[4].bias.ds_id = 0  # the mark by which DeepSpeed itself knows such a parameter
-    with pytest.raises(TypeError, match=r"'4\.bias' in the model is partitioned by DeepSpeed"):
-        tadema.EMA(model)
+        tadema.EMA(build(), shard=True)
 
 
 @pytest.mark.slow

@@ -2,11 +2,13 @@
 
 import sys
 from functools import partial
+from pathlib import Path
 
 import deepspeed
 import torch
 import torch.distributed as dist
 import transformers
+import zero_3
 from support import assert_near, oracle_update, to_numpy
 from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -127,5 +129,6 @@ if __name__ == "__main__":
     for fused in (False, True):
         zero_redundancy(fused)
     transformers_trainer(sys.argv[1])
+    zero_3.run_all(Path(sys.argv[1], "zero-3"))  # here, as starting DeepSpeed takes seconds
     dist.destroy_process_group()
     print("all passed")

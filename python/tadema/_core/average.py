@@ -28,9 +28,10 @@ from tadema_kernels import (
 
 from .._model.selection import RESET, Selection, is_packed, trains
 from .._model.tensors import ModelLink, ModelTensors
-from .._torch import fsdp
+from .._torch import fsdp, zero
 from .clock import Clock
 from .memory import Device, alias_of, allocate, checked_device, fits
+from .partitions import follow_partitions
 
 _dtype, _requires_grad, _grad = map(attrgetter, ("dtype", "requires_grad", "grad"))
 _DOUBLES = (torch.float64, torch.complex128)
@@ -73,7 +74,7 @@ def _any_trains(parameters: list[Tensor]) -> bool:
 
 def guard_frozen(model: ModelTensors, waiting: list[int]) -> list[Guard]:
     """The model's guard, and one that fails when a waiting parameter starts to train."""
-    frozen = [model.tensor(i) for i in waiting if i not in model.buffers]
+    frozen = [model.declared(i) for i in waiting if i not in model.buffers]
     frozen = [tensor for tensor in frozen if not is_packed(tensor)]
     return [model.guard, Guard([], [], [partial(_any_trains, frozen)])] if frozen else [model.guard]
 
@@ -82,7 +83,7 @@ def joins(model: ModelTensors, place: int, adopt: Collection[str]) -> bool:
     """Whether a waiting tensor is tracked from now on."""
     if adopt and any(name in adopt for name in model.names_of(place)):
         return True
-    return place not in model.buffers and trains(model.tensor(place))
+    return place not in model.buffers and trains(model.declared(place))
 
 
 class Pairs(NamedTuple):
@@ -116,6 +117,7 @@ class Average:
         self.clock, self.selection, self.dtype, self.backend = clock, selection, dtype, backend
         self.device = checked_device(device)
         self.shadows: dict[str, Tensor] = {}
+        self.partitions: dict[str, zero.Partition] = {}  # of the shadows that are ZeRO-3's parts
         self.links: weakref.WeakSet[Link[Any]] = weakref.WeakSet()  # those that hold the shadows
         self.source: ModelLink | None = None  # the model of the last update
         self.target: Any = None  # receives the average after each update
@@ -213,7 +215,8 @@ class Average:
         names = list(map(model.names.__getitem__, places))
         cells = tuple(map(model.cells.__getitem__, places))
         live, copied = tensors_in(cells), self.selection.copied(model)
-        fsdp.refuse_partitioned(live, names)
+        fsdp.refuse_flat_parameters(live, names)
+        partitions = follow_partitions(self, model, places) if model.partitions else {}
         if self.shadows:
             self._refit(model, places, live, copied)
         else:
@@ -221,7 +224,7 @@ class Average:
         for place, tied in model.ties.items():
             if tied[0] in self.shadows:
                 self.shadows.update(dict.fromkeys(model.names_of(place), self.shadows[tied[0]]))
-        shadows = tuple(map(self.shadows.__getitem__, names))
+        shadows, self.partitions = tuple(map(self.shadows.__getitem__, names)), partitions
         flags = bytes(map(copied.__contains__, places)) if copied else bytes(len(places))
         guards = guard_frozen(model, waiting)
         return Pairs(model, places, waiting, names, shadows, cells, flags, guards)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._torch.steps import is_real_step, outside_compiler, running_wrapper, runs_hooks
+from .._torch.zero import refuse_hidden_steps
 
 _INNER = ("optimizer", "base_optimizer", "_base_optimizer")  # where wrappers keep their optimizer
 _STEPS = ("step", "second_step")  # the second is that of sharpness-aware minimization
@@ -161,4 +162,6 @@ def after_each_step(optimizer: Any, action: Callable[[Tensor | None], object]) -
     layers = layers_of(optimizer)
     if not (hasattr(type(layers[-1]), "step") and hasattr(layers[-1], "param_groups")):
         raise TypeError(f"expected a torch optimizer, not a {type(optimizer).__name__}")
+    for layer in layers:
+        refuse_hidden_steps(layer)
     return _Follower(layers, action).claim

@@ -13,6 +13,7 @@ from tadema_kernels import Guard, check_shape, is_dtensor, whole
 from .._model.selection import Selection
 from .._model.tensors import ModelTensors
 from .average import Average, Pairs, guard_frozen, joins, shadow_dtype
+from .partitions import refuse_under_zero
 
 _NOTHING = ""  # the name of an empty tensor, so that a rank without a part has a shadow too
 
@@ -120,6 +121,8 @@ class ShardedAverage(Average):
             )
 
     def fit(self, model: ModelTensors, adopt: Collection[str] = ()) -> Pairs:
+        if model.partitions:
+            refuse_under_zero("shard", "leave it out, as each rank keeps its own part anyway")
         if not self.pieces:
             self._share_out(model, self.filters.first_choice(model, adopt)[0])
         self._check_rank()

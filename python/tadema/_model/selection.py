@@ -40,7 +40,7 @@ def _quantized_buffers(model: ModelTensors, places: list[int]) -> set[int]:
         layers -= {
             name.rpartition(".")[0]
             for name, i in model.index.items()
-            if model.tensor(i).requires_grad
+            if model.declared(i).requires_grad
         }
     return {i for i, layer in buffers.items() if layer in layers}
 
@@ -115,7 +115,7 @@ class Selection:
         return chosen, waiting
 
     def _frozen(self, model: ModelTensors, places: list[int]) -> list[int]:
-        parameters = {i: model.tensor(i) for i in places if i not in model.buffers}
+        parameters = {i: model.declared(i) for i in places if i not in model.buffers}
         frozen = [i for i, tensor in parameters.items() if not tensor.requires_grad]
         is_any_trainable = len(frozen) < len(parameters)
         if self.trainable_only and not is_any_trainable:

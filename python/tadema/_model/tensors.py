@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from tadema_kernels import Cell, Guard, Link
 
-from .._torch import fsdp, modules
+from .._torch import fsdp, modules, zero
 
 Model = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]
 Slot = tuple[Any, str]  # a dict, and a key in it
@@ -62,6 +62,11 @@ class ModelTensors:
         tensors = [owner[key] for owner, key in self.slots.values()]
         if len(set(map(id, tensors))) < len(tensors):
             exact += self._merge_ties(tensors)
+        alarms += zero.alarms_for(tensors)
+        self.partitions: dict[int, zero.Partition] = {}  # by place; the cell is the rank's part
+        for name, partition in zero.partitions_in(self.slots, tensors):
+            self.partitions[self.index[name]] = partition
+            self.cells[self.index[name]] = self.slots[name] = partition.slot
         self.guard = Guard(exact, keys_only, alarms)
         self.parts = (self.guard,)
 
@@ -165,9 +170,23 @@ class ModelTensors:
         cell = self.cells[place]
         return cell[0][cell[1]] if type(cell) is tuple else cell  # type: ignore[no-any-return]
 
+    def declared(self, place: int) -> Tensor:
+        """The tensor that says whether a place trains. Under ZeRO-3 another has its values."""
+        return self.partitions[place].parameter if place in self.partitions else self.tensor(place)
+
+    def shape(self, place: int) -> torch.Size:
+        return (self.partitions[place] if place in self.partitions else self.tensor(place)).shape
+
+    def unpartitioned(self, place: int) -> Tensor:
+        """The values in their own shape. Under ZeRO-3 they are gathered: every rank must ask."""
+        tensor = self.tensor(place)
+        return self.partitions[place].gather(tensor) if place in self.partitions else tensor
+
     def forget_derived(self) -> None:
-        """After a write: drops the copies that autocast and FSDP2 have made of the old values."""
+        """After a write: drops what autocast, FSDP2 and ZeRO-3 have copied of the old values."""
         torch.clear_autocast_cache()
+        if self.partitions:
+            zero.release(self.partitions.values(), self.modules)
         for sharder in self._sharders.values():
             with suppress(ReferenceError):  # freed, and with it any forward pass
                 sharder.reshard()

@@ -106,13 +106,7 @@ def refuse_flattened(modules: Sequence[nn.Module], prefixes: Sequence[str]) -> N
             raise TypeError(f"{prefix[:-1] or 'the model'} {_FSDP1}")
 
 
-def refuse_partitioned(tensors: Sequence[Tensor], names: Sequence[str]) -> None:
+def refuse_flat_parameters(tensors: Sequence[Tensor], names: Sequence[str]) -> None:
     for tensor, name in zip(tensors, names, strict=True):
         if hasattr(tensor, "_fsdp_flattened"):
             raise TypeError(f"{name!r} in the model {_FSDP1}")
-        if hasattr(tensor, "ds_id"):
-            raise TypeError(
-                f"{name!r} in the model is partitioned by DeepSpeed ZeRO-3, which leaves it empty "
-                "between its uses; use ZeRO-2, FSDP2, or tadema.compat.diffusers.EMAModel, which "
-                "gathers it"
-            )

@@ -126,6 +126,9 @@ class Backup:
         ):
             names = self._pairs.model.names_of(place)
             slots = [now.slots[name] for name in names if name in now.slots]
+            partition = now.partitions.get(now.index.get(names[0], -1))
+            if partition is not None and tensor is partition.parameter:  # ZeRO-3 began in the block
+                tensor, value = partition.part, partition.cut(value)
             # It may have been resized, freed, made integers, or tied to another through `.data`.
             is_tied = sharers[address(tensor)] > 1 and address(tensor) != old_address
             if (is_tied and not is_dtensor(tensor)) or not _can_take(tensor, value):

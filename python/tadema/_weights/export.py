@@ -17,6 +17,7 @@ from .._model.tensors import ModelTensors
 from .._torch.modules import parameter_slots, plain_names
 from .copier import Copier
 from .interrupts import uninterrupted
+from .partitioned import exports
 
 
 @cache
@@ -39,6 +40,9 @@ def _state_with(model: ModelTensors, live: Sequence[Tensor], others: list[Tensor
     """Rebinds the model's slots for a moment, and writes none of its tensors."""
     model.forget_derived()
     stand_ins, states = dict(zip(map(id, live), others, strict=True)), []
+    if not model.modules:
+        declared = {name: model.declared(place) for name, place in model.index.items()}
+        return {name: stand_ins.get(id(tensor), tensor) for name, tensor in declared.items()}
     slots = [(o, k, o[k]) for o, k in parameter_slots(model.modules) if id(o[k]) in stand_ins]
 
     def read() -> None:
@@ -54,10 +58,13 @@ def _state_with(model: ModelTensors, live: Sequence[Tensor], others: list[Tensor
     return states[0]
 
 
-def averaged_state(
+def _substitutes(
     pairs: Pairs, sources: Sequence[Tensor], full: bool, device: Any, copier: Copier
-) -> dict[str, Any]:
-    """With `sources` for the tracked tensors, in the dtypes of those. Ties are kept."""
+) -> tuple[dict[str, Any], dict[int, Any]]:
+    """A state dict, and by their ids the copies that are ready to stand for its tensors."""
+    if pairs.model.partitions:
+        declared, made = exports(pairs, sources, full, device)
+        return _state_with(pairs.model, declared, made), {id(copy): copy for copy in made}
     live, state = tensors_in(pairs.cells), _raw_state(pairs.model)
 
     def gathering(tensor: Tensor) -> Tensor:
@@ -72,9 +79,16 @@ def averaged_state(
     else:
         averages = allocate(live)
     copier.prepare(averages, sources, pairs.names)()
-    copies: dict[int, Any] = dict(zip(map(id, live), averages, strict=True)) if is_plain else {}
-    if not is_plain:
-        state = _state_with(pairs.model, live, averages)
+    if is_plain:
+        return state, dict(zip(map(id, live), averages, strict=True))
+    return _state_with(pairs.model, live, averages), {}
+
+
+def averaged_state(
+    pairs: Pairs, sources: Sequence[Tensor], full: bool, device: Any, copier: Copier
+) -> dict[str, Any]:
+    """With `sources` for the tracked tensors, in the dtypes of those. Ties are kept."""
+    state, copies = _substitutes(pairs, sources, full, device, copier)
     for value in state.values():
         if id(value) not in copies and isinstance(value, Tensor):
             plain = (whole(value) if full else value).detach()

@@ -66,8 +66,8 @@ def _by_position(
 ) -> dict[str, Any]:
     """A list follows `model.parameters()`: all of them, the trainable or the tracked ones."""
     every = [name for i, name in enumerate(model.names) if i not in model.buffers]
-    live = {name: model.tensor(model.index[name]) for name in every}
-    trainable = [name for name in every if trains(live[name])]
+    sizes = {name: model.shape(model.index[name]) for name in every}
+    trainable = [name for name in every if trains(model.declared(model.index[name]))]
     choices = every, trainable, [name for name in every if name in tracked]
     orders = [order for order in dict.fromkeys(map(tuple, choices)) if len(order) == len(tensors)]
     if not orders:
@@ -76,7 +76,7 @@ def _by_position(
             f"of which {len(trainable)} train; pass dict(zip(names, tensors)) to name them"
         )
     shapes = [getattr(tensor, "shape", None) for tensor in tensors]
-    fitting = [order for order in orders if shapes == [live[name].shape for name in order]]
+    fitting = [order for order in orders if shapes == [sizes[name] for name in order]]
     if len(fitting) > 1:
         raise ValueError(
             "the source's list fits both the trainable and the tracked parameters; "
@@ -124,9 +124,11 @@ def _refuse_misfits(named: Mapping[str, Any], model: ModelTensors) -> None:
         place, tensor = model.index[name], named[name]
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name!r} in the source is a {type(tensor).__name__}, not a tensor")
-        if place not in model.buffers and not is_packed(live := model.tensor(place)):
+        if place not in model.buffers and not is_packed(model.declared(place)):
             labels = f"{name!r} in the source", f"{name!r} in the model"
-            check_shape(tensor.shape, live.shape, *labels, "; build the model that was averaged")
+            check_shape(
+                tensor.shape, model.shape(place), *labels, "; build the model that was averaged"
+            )
 
 
 def _has_moved(live: Tensor, saved: Tensor) -> bool:
@@ -141,12 +143,12 @@ def _shadows(named: Mapping[str, Any], average: Average, model: ModelTensors) ->
     tracked = average.wanted(model)
     places, waiting = average.filters.match(tracked, model, "the model")
     found = {model.index[name]: named[name] for name in named if name in model.index}
-    places += [i for i in waiting if i in found and _has_moved(model.tensor(i), found[i])]
+    places += [i for i in waiting if i in found and _has_moved(model.unpartitioned(i), found[i])]
     # Some libraries leave out the buffers, and some users the frozen parameters.
     spared = model.buffers if model.buffers.isdisjoint(found) else set()
-    if any(trains(model.tensor(i)) for i in found):
+    if any(trains(model.declared(i)) for i in found):
         spared = spared | {
-            i for i in places if i not in model.buffers and not trains(model.tensor(i))
+            i for i in places if i not in model.buffers and not trains(model.declared(i))
         }
     missing = [i for i in places if i not in found and i not in spared]
     if missing or found.keys().isdisjoint(places):
@@ -155,7 +157,7 @@ def _shadows(named: Mapping[str, Any], average: Average, model: ModelTensors) ->
             "EMA tracks; add them to it, or leave them out of the EMA with exclude="
         )
     return {
-        name: named.get(name, found[i] if i in found else model.tensor(i)).detach()
+        name: named.get(name, found[i] if i in found else model.unpartitioned(i)).detach()
         for i in places
         for name in model.names_of(i)  # a file may hold tied tensors under one name
     }

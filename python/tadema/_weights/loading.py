@@ -15,6 +15,7 @@ from .._model.selection import is_packed
 from .._model.tensors import ModelTensors
 from .checkpoint import check_count, has_start
 from .copier import Copier
+from .partitioned import parts_of
 
 
 def _is_frozen_copy(live: Tensor, saved: Any) -> bool:
@@ -31,11 +32,13 @@ def prepare_load(
 ) -> Callable[[], None]:
     """Checks the checkpoint's tensors, and returns the function that loads them."""
     wanted, saved, filters = average.wanted(model), state["shadows"], average.filters
+    if model.partitions:
+        saved = parts_of(saved, model)
     if filters.left_out or filters.trainable_only:
         waiting = filters.match(wanted, model, "the model")[1]
         frozen = {name: model.tensor(i) for i in waiting for name in model.names_of(i)}
         # The saved run may have trained some that are frozen here, or the reverse.
-        tracked_all = not (has_start(state) or filters.trainable_only)
+        tracked_all = not (has_start(state) or filters.trainable_only or model.partitions)
         given = {name: tensor for name, tensor in frozen.items() if name in saved}
         dropped = {
             n for n, tensor in given.items() if tracked_all and _is_frozen_copy(tensor, saved[n])

@@ -8,7 +8,9 @@ from torch import Tensor, distributed
 
 from tadema_kernels import is_dtensor, whole
 
+from .._model.tensors import ModelLink
 from .._torch.callers import inside_accelerate_save, writes_for_accelerate
+from .partitioned import meshes_of
 
 
 def for_the_saver(shadows: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
@@ -45,12 +47,14 @@ def _is_foreign(tensor: Any, here: list[int] | None) -> bool:
     return any(here is None or saver is None or here[dim] != saver[dim] for dim in split)
 
 
-def refuse_foreign_shards(saved: Collection[Any], own: Iterable[Tensor]) -> None:
+def refuse_foreign_shards(
+    saved: Collection[Any], own: Iterable[Tensor], model: ModelLink | None = None
+) -> None:
     """Raises on all ranks that share the average, if one has been given another's shards."""
     meshes = _meshes(saved)
     if not meshes:
         return
-    own_meshes = _meshes(own)
+    own_meshes = _meshes(own) + meshes_of(model.current().partitions.values() if model else ())
     if set(map(id, meshes)) <= set(map(id, own_meshes)):  # they have never left this process
         return
     places = {id(mesh): _place_in(mesh) for mesh in meshes}

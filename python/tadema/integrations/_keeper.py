@@ -188,14 +188,14 @@ class Keeper:
                 self._fingerprint = Fingerprint(self.ema)
             return result
 
-    def state_dict(self, writes: bool) -> dict[str, Any]:
+    def state_dict(self, writes: bool, gathers: bool = True) -> dict[str, Any]:
         """Every rank must ask, since shards are gathered: trainers save this from one rank alone.
 
-        A rank that `writes` nothing does not keep them.
+        A rank that `writes` nothing does not keep them. Without `gathers` each keeps its own.
         """
         with self.live():
             state = self.ema.state_dict() if self._is_current() else {}
-        shadows = state.get("shadows", {})
+        shadows = state.get("shadows", {}) if gathers else {}
         for name in [name for name, shadow in shadows.items() if is_dtensor(shadow)]:
             gathered = whole(shadows.pop(name))
             if writes:

@@ -46,6 +46,7 @@ class EMACallback(BaseCallback, _Callback):
     """
 
     _fitting = False
+    _gathers = True
 
     def __init__(self, decay: float | Schedule | EMA | None = None, **options: Any) -> None:
         self._keeper = Keeper(decay, options)
@@ -62,6 +63,8 @@ class EMACallback(BaseCallback, _Callback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._keeper.model, self._settled = pl_module, False
         self._writes, self._fitting = trainer.is_global_zero, stage == "fit"
+        # Under DeepSpeed ZeRO-3 each rank writes a file of its own, and reads that one again.
+        self._gathers = not getattr(trainer.strategy, "zero_stage_3", False)
         if parent_process() is not None:
             self._keeper.unshare()
         # With `weights_only`, Lightning saves without calling any callback.
@@ -84,7 +87,7 @@ class EMACallback(BaseCallback, _Callback):
         self._settled = True
 
     def state_dict(self) -> dict[str, Any]:
-        return self._keeper.state_dict(self._writes)
+        return self._keeper.state_dict(self._writes, self._gathers)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._keeper.load(state_dict, to_train=self._fitting)

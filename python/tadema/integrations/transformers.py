@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from .._extras import needs_extra
+from .._torch.zero import gathering_on_save
 from .._weights.checkpoint import encode_schedule
 from ..ema import EMA
 from ..schedules import Schedule
@@ -98,7 +99,8 @@ class EMACallback(BaseCallback, TrainerCallback):
         if self._trainer is None:
             raise RuntimeError("there is nothing to save: no trainer has used this callback")
         keepers = [self._keeper] if self._serves(self._trainer) else []
-        self._holding(keepers, self._trainer, self._trainer.save_model, os.fspath(output_dir))
+        with gathering_on_save(self._trainer.model_wrapped):
+            self._holding(keepers, self._trainer, self._trainer.save_model, os.fspath(output_dir))
 
     def _join_trainer(self) -> None:
         """No event comes before an evaluation, or after one that raises, so methods are wrapped."""
