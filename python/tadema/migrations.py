@@ -6,11 +6,14 @@ As with any pickle, open only files that you trust. Checkpoints need no migratio
 """
 
 import pickle
+from collections.abc import Iterable
 from typing import IO, Any
 
 from ._core.clock import Timing
 from ._weights.checkpoint import encode
 from .schedules import Uniform, is_built_in
+
+__all__ = ["Unpickler", "load"]
 
 _GONE = {"copying", "driven", "inventory", "joint", "receiver", "selection", "shadows", "sharded"}
 _GONE |= {"timeline", "watch", "compat._counting", "compat._pairing", "compat._update"}
@@ -92,6 +95,8 @@ def _converting(kind: type) -> type:
 
 
 class Unpickler(pickle.Unpickler):
+    """`pickle.Unpickler`, which converts the objects of release 0.1.0 as it reads them."""
+
     def find_class(self, module: str, name: str) -> Any:
         if module in _GONE:
             return _Old
@@ -102,6 +107,15 @@ class Unpickler(pickle.Unpickler):
         return _converting(found) if any(m.startswith(_CHANGED) for m in ancestors) else found
 
 
-def load(file: IO[bytes], **options: Any) -> Any:
+def load(
+    file: IO[bytes],
+    *,
+    fix_imports: bool = True,
+    encoding: str = "ASCII",
+    errors: str = "strict",
+    buffers: Iterable[Any] | None = (),
+) -> Any:
     """`pickle.load`, with the migration."""
-    return Unpickler(file, **options).load()
+    return Unpickler(
+        file, fix_imports=fix_imports, encoding=encoding, errors=errors, buffers=buffers
+    ).load()

@@ -112,3 +112,26 @@ def test_an_edit_between_steps(edit):
 def test_a_misspelt_back_end_is_refused_at_once():
     with pytest.raises(ValueError, match="backend must be None or one of"):
         tadema.optim.SGD([nn.Parameter(torch.ones(1))], backend="gpu")
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("saver", [torch.optim.SGD, tadema.optim.SGD])
+def test_a_16_bit_sgd_takes_the_steps_of_a_distributed_checkpoint_if_it_has_any(saver, tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    def after(steps, kind):
+        params = [torch.nn.Parameter(torch.ones(2, dtype=torch.bfloat16)) for _ in range(2)]
+        optimizer = kind(params, momentum=0.5)
+        for _ in range(steps):
+            for param in params:
+                param.grad = torch.ones_like(param)
+            optimizer.step()
+        return optimizer
+
+    dcp.save({"optimizer": after(3, saver)}, checkpoint_id=tmp_path)
+    optimizer = after(1, tadema.optim.SGD)
+    dcp.load({"optimizer": optimizer}, checkpoint_id=tmp_path)
+    torch.save(optimizer.state_dict(), tmp_path / "plain.pt")
+    states = torch.load(tmp_path / "plain.pt", weights_only=True)["state"].values()
+    assert [state["momentum_buffer"].tolist() for state in states] == [[1.75, 1.75]] * 2
+    assert [state.get("step") for state in states] == [None if saver is torch.optim.SGD else 3] * 2

@@ -276,6 +276,21 @@ CHECKPOINTED = [name for name, run in RUNS.items() if run.has_checkpoint]
 DISTRIBUTED = ["tied", "group"]  # also saved by torch.distributed.checkpoint
 
 
+def sgd_on_16_bits(seed):
+    """A bf16 layer with momentum, and an fp16 one with it for the weight alone."""
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(2, 2, False).bfloat16(), nn.Linear(2, 2).half())
+    groups = [{"params": [model[0].weight, model[1].weight], "momentum": 0.5}]
+    return model, tadema.optim.SGD([*groups, {"params": [model[1].bias]}], lr=0.125)
+
+
+def step_16_bits(model, optimizer, t):
+    for param in model.parameters():
+        param.grad = wave(param, t).to(param.dtype)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
 def checkpoint(parts):
     """A recorder saves its group, and a target is written when its EMA loads."""
     keys = set(parts) - {"target", "ema" if "recorder" in parts else None}

@@ -11,8 +11,19 @@ from pathlib import Path
 
 import torch
 import torch.distributed.checkpoint as dcp
-from release_runs import AFTER, BEFORE, CHECKPOINTED, DISTRIBUTED, PICKLED, RUNS, checkpoint
+from release_runs import (
+    AFTER,
+    BEFORE,
+    CHECKPOINTED,
+    DISTRIBUTED,
+    PICKLED,
+    RUNS,
+    checkpoint,
+    sgd_on_16_bits,
+    step_16_bits,
+)
 from release_trainers import TRAINERS, callback_class
+from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import tadema
 from tadema.posthoc import synthesize
@@ -38,6 +49,15 @@ def save_run(name, out):
     for t in AFTER:
         run.step(parts, t)
     return {"saved": saved, "continued": run.observe(parts)}
+
+
+def save_sgd_on_16_bits(out):
+    model, optimizer = sgd_on_16_bits(seed=0)
+    for t in BEFORE:
+        step_16_bits(model, optimizer, t)
+    state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+    os.symlink(out / "distributed", "sgd_on_16_bits")
+    dcp.save(state, checkpoint_id="sgd_on_16_bits/sgd_on_16_bits")
 
 
 def save_callback(trainer, out):
@@ -76,6 +96,7 @@ def main(out):
     for folder in ("checkpoints", "pickles", "distributed"):
         (out / folder).mkdir(parents=True)
     results = {name: save_run(name, out) for name in RUNS}
+    save_sgd_on_16_bits(out)
     for trainer in TRAINERS:
         results |= save_callback(trainer, out)
     between = synthesize(out / "snapshots", tadema.schedules.Constant(0.7), max_error=1)

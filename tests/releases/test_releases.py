@@ -6,9 +6,22 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from release_runs import AFTER, CHECKPOINTED, DISTRIBUTED, PICKLED, RUNS, TANH, resume
+from release_runs import (
+    AFTER,
+    BEFORE,
+    CHECKPOINTED,
+    DISTRIBUTED,
+    PICKLED,
+    RUNS,
+    TANH,
+    resume,
+    sgd_on_16_bits,
+    step_16_bits,
+    wave,
+)
 from release_trainers import TRAINERS, callback_class
 from support import assert_near, assert_same, oracle_update, to_numpy
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 import tadema
 from tadema.schedules import Constant
@@ -111,6 +124,34 @@ def test_a_distributed_checkpoint(release, name):
     parts = RUNS[name].start(seed=1)
     dcp.load(parts, checkpoint_id=release / "distributed" / name)
     assert_continues(release, name, parts)
+
+
+@pytest.mark.parametrize("flattened", [False, True])
+def test_a_distributed_checkpoint_of_an_sgd_on_16_bits(release, flattened):
+    """It has no steps. Only torch's flattened form, which copies our dicts, must be told so."""
+    model, optimizer = sgd_on_16_bits(seed=1)
+    options = StateDictOptions(flatten_optimizer_state_dict=flattened)
+    weights, state = get_state_dict(model, optimizer, options=options)
+    dcp.load(
+        {"model": weights, "optimizer": state},
+        checkpoint_id=release / "distributed" / "sgd_on_16_bits",
+        planner=dcp.DefaultLoadPlanner(allow_partial_load=True) if flattened else None,
+    )
+    set_state_dict(
+        model, optimizer, model_state_dict=weights, optim_state_dict=state, options=options
+    )
+    for t in AFTER[:2]:
+        step_16_bits(model, optimizer, t)
+    start = sgd_on_16_bits(seed=0)[0]
+    for (name, param), first in zip(model.named_parameters(), start.parameters(), strict=True):
+        expected, buffer = first.detach().double(), 0
+        for t in (*BEFORE, *AFTER[:2]):
+            buffer = (0.5 if "weight" in name else 0) * buffer + wave(param, t)
+            expected -= 0.125 * buffer
+        torch.testing.assert_close(param.detach().double(), expected, rtol=0, atol=0.02)
+        if "weight" in name:
+            loaded = optimizer.state[param]["momentum_buffer"].float()
+            torch.testing.assert_close(loaded, buffer, rtol=0, atol=0.02)
 
 
 def test_a_snapshot_folder(release):

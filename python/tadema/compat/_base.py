@@ -1,7 +1,9 @@
 """What the drop-ins share: their links, and the originals' counts as decays and rounding keys."""
 
+import inspect
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -10,6 +12,25 @@ from tadema_kernels import Rate, checked_number, is_capturing, scramble
 from ..schedules import Schedule, as_schedule, weight_at
 from ._lists import ListLink
 from ._modules import ModuleLinks
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def extending(original: Callable[..., Any]) -> Callable[[F], F]:
+    """Has `help()` show the parameters of the installed `original`, and then `schedule`.
+
+    They differ between its releases, so the drop-in passes them on unread. Editors, which run no
+    code, are given the newest release's under TYPE_CHECKING.
+    """
+
+    def decorate(method: Any) -> Any:
+        own = inspect.signature(method)
+        theirs = inspect.signature(original).parameters.values()
+        named = [parameter for parameter in theirs if parameter.kind != parameter.VAR_KEYWORD]
+        method.__signature__ = own.replace(parameters=[*named, own.parameters["schedule"]])
+        return method
+
+    return decorate
 
 
 def optional_schedule(schedule: Schedule | float | None) -> Schedule | None:

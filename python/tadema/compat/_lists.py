@@ -53,7 +53,10 @@ class ListLink(Link[Table]):
         copying = self._sides[0] == "the model"
         if len(shadows) != len(live):
             own, given = (live, shadows) if copying else (shadows, live)
-            raise ValueError(f"{self._sides[copying]} has {len(own)} tensors, but got {len(given)}")
+            raise ValueError(
+                f"{self._sides[copying]} has {len(own)} tensors, but got {len(given)}; pass the "
+                "parameters that the average was built with, in the same order"
+            )
         if self._owning:
             follow_layouts(shadows, live)
         options: Any = {"copied": self._copied, "copying": copying}
@@ -97,7 +100,10 @@ def load_list(
     saved, shadows = state["shadow_params"], owner.shadow_params
     if not isinstance(saved, list) or len(saved) != len(shadows):
         found = f"{len(saved)}" if isinstance(saved, list) else f"a {type(saved).__name__}"
-        raise ValueError(f"the average has {len(shadows)} tensors, but the checkpoint has {found}")
+        raise ValueError(
+            f"the average has {len(shadows)} tensors, but the checkpoint has {found}; build it "
+            "with the parameters that the saved one had"
+        )
     for i, (shadow, tensor) in enumerate(zip(shadows, saved, strict=True)):
         if getattr(tensor, "is_meta", True) or shadow.shape != tensor.shape:
             names = partial(by_position, "the average", "the checkpoint", i)

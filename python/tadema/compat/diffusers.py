@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
@@ -10,7 +10,7 @@ from tadema_kernels import Rate
 
 from .._extras import needs_extra
 from ..schedules import Schedule
-from ._base import DropIn, optional_schedule, refuse_capture, scheduled_decay, weight_of
+from ._base import DropIn, extending, optional_schedule, refuse_capture, scheduled_decay, weight_of
 from ._lists import load_list, store_live
 
 with needs_extra("diffusers"):
@@ -25,21 +25,63 @@ _NEGATED = bytes.maketrans(b"\0\1", b"\1\0")
 class EMAModel(DropIn, training_utils.EMAModel):
     """diffusers' `EMAModel` with a fused update. `schedule` replaces the decay and its warm-up."""
 
+    schedule: Schedule | None
     temp_stored_params: Any
 
-    def __init__(
-        self, parameters: Any, *args: Any, schedule: Schedule | float | None = None, **kwargs: Any
-    ) -> None:
-        self.schedule = optional_schedule(schedule)
-        super().__init__(parameters, *args, **kwargs)
+    if TYPE_CHECKING:
 
-    @classmethod
-    def from_pretrained(
-        cls, *args: Any, schedule: Schedule | float | None = None, **kwargs: Any
-    ) -> Any:
-        ema: Any = super().from_pretrained(*args, **kwargs)
-        ema.schedule = optional_schedule(schedule)
-        return ema
+        def __init__(
+            self,
+            parameters: Iterable[Tensor] | nn.Module,
+            decay: float = 0.9999,
+            min_decay: float = 0.0,
+            update_after_step: int = 0,
+            use_ema_warmup: bool = False,
+            inv_gamma: float = 1.0,
+            power: float = 2 / 3,
+            foreach: bool = False,
+            model_cls: Any = None,
+            model_config: dict[str, Any] | None = None,
+            *,
+            schedule: Schedule | float | None = None,
+        ) -> None: ...
+
+    else:
+
+        @extending(training_utils.EMAModel.__init__)
+        def __init__(
+            self,
+            parameters: Any,
+            *args: Any,
+            schedule: Schedule | float | None = None,
+            **kwargs: Any,
+        ) -> None:
+            self.schedule = optional_schedule(schedule)
+            super().__init__(parameters, *args, **kwargs)
+
+    if TYPE_CHECKING:
+
+        @classmethod
+        def from_pretrained(
+            cls,
+            path: Any,
+            model_cls: Any,
+            foreach: bool = False,
+            *,
+            schedule: Schedule | float | None = None,
+        ) -> "EMAModel": ...
+
+    else:
+
+        @classmethod
+        @extending(training_utils.EMAModel.from_pretrained.__func__)
+        def from_pretrained(
+            cls, *args: Any, schedule: Schedule | float | None = None, **kwargs: Any
+        ) -> Any:
+            """Reads what `save_pretrained` wrote. A schedule is not saved, so give it again."""
+            ema = super().from_pretrained(*args, **kwargs)
+            ema.schedule = optional_schedule(schedule)
+            return ema
 
     def get_decay(self, optimization_step: int) -> float:
         if self.schedule is None:
@@ -47,6 +89,7 @@ class EMAModel(DropIn, training_utils.EMAModel):
         return scheduled_decay(self.schedule, optimization_step - self.update_after_step)
 
     def step(self, parameters: Iterable[Tensor] | nn.Module) -> None:
+        """One update towards the parameters. Frozen ones are copied."""
         live = tuple(parameters.parameters() if isinstance(parameters, nn.Module) else parameters)
         try:
             frozen = bytes(map(_requires_grad, live)).translate(_NEGATED)

@@ -49,7 +49,10 @@ class _FusedAvgFn(DropIn):
         if averaged is None and type(schedule) is Constant:  # torch's EMA ignores the count
             return self._keyed_rate(weight_at(schedule, 1), None)
         if averaged is None:
-            raise TypeError("this averaging function needs the number of models averaged so far")
+            raise TypeError(
+                "this averaging function needs the number of models averaged so far; pass it "
+                "as the third argument"
+            )
         step = int(averaged) + 1
         return self._keyed_rate(weight_at(schedule, step), step)
 
@@ -97,9 +100,16 @@ class AveragedModel(DropIn, swa_utils.AveragedModel):
     """torch's `AveragedModel` with a fused update. `schedule` replaces the averaging function."""
 
     def __init__(
-        self, model: nn.Module, *args: Any, schedule: Schedule | float | None = None, **kwargs: Any
+        self,
+        model: nn.Module,
+        device: int | torch.device | None = None,
+        avg_fn: Callable[[Tensor, Tensor, Tensor | int], Tensor] | None = None,
+        multi_avg_fn: Callable[..., None] | None = None,
+        use_buffers: bool = False,
+        *,
+        schedule: Schedule | float | None = None,
     ) -> None:
-        super().__init__(model, *args, **kwargs)
+        super().__init__(model, device, avg_fn, multi_avg_fn, use_buffers)
         self.schedule = optional_schedule(schedule)
         self._recognised: tuple[Any, Schedule | None] = (None, Uniform())
 

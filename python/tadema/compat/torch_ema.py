@@ -34,11 +34,12 @@ class ExponentialMovingAverage(DropIn, torch_ema.ExponentialMovingAverage):  # t
     def __init__(
         self,
         parameters: Iterable[Tensor],
-        *args: Any,
+        decay: float,
+        use_num_updates: bool = True,
+        *,
         schedule: Schedule | float | None = None,
-        **kwargs: Any,
     ) -> None:
-        super().__init__(parameters, *args, **kwargs)
+        super().__init__(parameters, decay, use_num_updates)
         self.schedule = optional_schedule(schedule)
         self._require_count(self.num_updates)
         self._applied = False
@@ -46,13 +47,15 @@ class ExponentialMovingAverage(DropIn, torch_ema.ExponentialMovingAverage):  # t
     def _require_count(self, count: int | None) -> None:
         if count is None and self.schedule is not None:
             raise ValueError(
-                "a schedule needs the count of updates, which use_num_updates=False does not keep"
+                "a schedule needs the count of updates, which use_num_updates=False does not keep; "
+                "leave out one of the two"
             )
 
     def _refuse_if_applied(self, action: str) -> None:
         if self._applied:
             raise RuntimeError(
-                f"{action} inside average_parameters() is refused: the model holds the average"
+                f"{action} inside average_parameters() is refused: the model holds the average; "
+                "move it after the block"
             )
 
     def update(self, parameters: Parameters = None) -> None:

@@ -195,11 +195,16 @@ class Fused(Optimizer):
             self._captured.append(plan.optimizer.counts)
 
 
-_NOT_DIFFERENTIABLE = "differentiable=True is not supported: autograd cannot see into the kernel"
+_NOT_DIFFERENTIABLE = (
+    "differentiable=True is not supported: autograd cannot see into the kernel; use torch's "
+    "optimizer, and ema.attach() it"
+)
 
 
 def _check_capturable(settings: list[Any], counts_follow: bool) -> None:
     if not counts_follow:
         raise RuntimeError("a CUDA graph would freeze the step count; pass capturable=True")
     if any(isinstance(value, Tensor) and value.is_cpu for value in settings):
-        raise RuntimeError("a CUDA graph would freeze a learning rate in a CPU tensor; move it")
+        raise RuntimeError(
+            "a CUDA graph would freeze a learning rate in a CPU tensor; move it to the GPU"
+        )

@@ -60,7 +60,8 @@ def _fitting(param: Tensor, state: dict[str, Any], key: str, label: str) -> Tens
     if old is not None and old.shape != param.shape:
         raise ValueError(
             f"the {key} of {label} has shape {tuple(old.shape)}, "
-            f"but the parameter has {tuple(param.shape)}"
+            f"but the parameter has {tuple(param.shape)}; load this model's own state, or "
+            "clear this one to start afresh"
         )
     if old is not None and fits(old, param, state_dtype(param), param.device):
         return old  # type: ignore[no-any-return]
@@ -99,7 +100,8 @@ class OptimizerStates:
         for place, (param, g, _) in enumerate(everyone):
             if id(param) in seen:
                 raise ValueError(
-                    f"{self.labels[place]} is listed twice, and would be stepped twice"
+                    f"{self.labels[place]} is listed twice, and would be stepped twice; list tied "
+                    "parameters once"
                 )
             seen.add(id(param))
             if grads[place] is not None:
@@ -147,7 +149,8 @@ class OptimizerStates:
             return
         if any(self._saves_step) and is_capturing():
             raise RuntimeError(
-                "the parameters or their gradients changed since the step before capture"
+                "the parameters or their gradients changed since the step before capture; take one "
+                "more step with the present ones, then capture"
             )
         if keeps_step:
             steps = [state.get("step", 0) for state in found]
