@@ -1,8 +1,10 @@
 """Real architectures, and the two extremes, with a loss so that each can take a training step."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
+import pytest
 import torch
 from torch import Tensor, nn
 
@@ -11,7 +13,7 @@ import tadema
 
 class Architecture(NamedTuple):
     build: Callable[[], nn.Module]
-    loss: Callable[[nn.Module], Tensor]
+    loss: Callable[[nn.Module], Tensor] | None
     package: str = "torch"
 
 
@@ -79,17 +81,48 @@ ARCHITECTURES = {
 }
 
 
+def _from_transformers(name: str) -> nn.Module:
+    from transformers import AutoModel
+
+    return AutoModel.from_pretrained(name)
+
+
+def _from_timm(name: str) -> nn.Module:
+    import timm
+
+    return timm.create_model(name, pretrained=True)
+
+
+def _pretrained(load: Callable[[str], nn.Module], name: str, package: str) -> Architecture:
+    return Architecture(partial(load, name), None, package)
+
+
+# Downloaded, and left as they load: in a map of their file, and with some of their weights frozen.
+PRETRAINED = {
+    "ResNet-18": _pretrained(_from_timm, "resnet18.a1_in1k", "timm"),
+    "DINOv2-S": _pretrained(_from_transformers, "facebook/dinov2-small", "transformers"),
+    "DETR": _pretrained(_from_transformers, "facebook/detr-resnet-50", "transformers"),
+    "wav2vec 2.0": _pretrained(_from_transformers, "facebook/wav2vec2-base-960h", "transformers"),
+}
+
+
 def trainable(model: nn.Module) -> list[nn.Parameter]:
     return [param for param in model.parameters() if param.requires_grad]
 
 
 class Subject:
-    """One architecture, with its own random initial weights."""
+    """One architecture, with its own initial weights."""
 
     def __init__(self, name: str, device: str) -> None:
         self.name, self.device = name, device
-        with torch.device(device):
-            self.model = ARCHITECTURES[name].build()
+        self.architecture = (ARCHITECTURES | PRETRAINED)[name]
+        pytest.importorskip(self.architecture.package)
+        torch.manual_seed(0)
+        with torch.device("cpu" if name in PRETRAINED else device):
+            try:
+                self.model = self.architecture.build().to(device)
+            except OSError as error:
+                pytest.skip(f"{name} cannot be downloaded: {error}")
 
     def ema(self) -> tadema.EMA:
         return tadema.EMA(self.model)
@@ -97,5 +130,5 @@ class Subject:
     def backpropagate(self) -> None:
         self.model.zero_grad()
         with torch.device(self.device):
-            loss = ARCHITECTURES[self.name].loss(self.model)
+            loss = self.architecture.loss(self.model)
         loss.backward()

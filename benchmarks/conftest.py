@@ -32,9 +32,17 @@ def device(request):
 @pytest.fixture(scope="session", params=ARCHITECTURES)
 def subject(request):
     """Each architecture in turn, built once for all the benchmarks that take it."""
-    pytest.importorskip(ARCHITECTURES[request.param].package)
-    torch.manual_seed(0)
     return Subject(request.param, request.config.getoption("--device"))
+
+
+@pytest.fixture(params=[1, 2], ids="{} threads".format)
+def threads(request, device):
+    if device == "cuda" and request.param == 1:
+        pytest.skip("the GPU does the work")
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield request.param
+    torch.set_num_threads(before)
 
 
 @pytest.fixture

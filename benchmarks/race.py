@@ -22,8 +22,8 @@ def _seconds(call: Call) -> float:
     return time.perf_counter() - start
 
 
-def _turns(seconds_a_turn: float, most: int) -> int:
-    return min(most, max(LEAST_TURNS, int(RACE_SECONDS / seconds_a_turn)))
+def _turns(seconds_a_turn: float, most: int, seconds: float = RACE_SECONDS) -> int:
+    return min(most, max(LEAST_TURNS, int(seconds / seconds_a_turn)))
 
 
 def micros(seconds: float) -> int:
@@ -93,7 +93,7 @@ def quickest(device: str, calls: Iterable[Call], count: int) -> list[Call]:
 
 
 def race_in_loop(
-    benchmark, device: str, before: Call, ours: Call, rivals: Iterable[Call]
+    benchmark, device: str, before: Call, ours: Call, rivals: Iterable[Call], seconds: float = RACE_SECONDS
 ) -> tuple[float, float]:
     """Median seconds, ours and the best rival's, where each call follows an untimed `before`."""
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
@@ -103,12 +103,12 @@ def race_in_loop(
         return lambda: (call(), wait())
 
     def rivals_turns() -> None:
-        for rival, seconds in times.items():
+        for rival, own in times.items():
             finished(before)()
-            seconds.append(_seconds(finished(rival)))
+            own.append(_seconds(finished(rival)))
         finished(before)()
 
-    turns = _turns(_seconds(rivals_turns), 200)
+    turns = _turns(_seconds(rivals_turns), 200, seconds)
     ours()
     benchmark.pedantic(finished(ours), setup=rivals_turns, rounds=turns)
     return benchmark.stats.stats.median, min(statistics.median(own[1:]) for own in times.values())

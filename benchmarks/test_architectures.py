@@ -12,16 +12,6 @@ import tadema
 MOST_COMPILED_TENSORS = 1000
 
 
-@pytest.fixture(params=[1, 2], ids="{} threads".format)
-def threads(request, device):
-    if device == "cuda" and request.param == 1:
-        pytest.skip("the GPU does the work")
-    before = torch.get_num_threads()
-    torch.set_num_threads(request.param)
-    yield request.param
-    torch.set_num_threads(before)
-
-
 @pytest.fixture(scope="module")
 def fastest_peers(subject):
     """The three settings, of all the libraries', that did best in a heat."""
