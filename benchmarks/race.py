@@ -93,7 +93,12 @@ def quickest(device: str, calls: Iterable[Call], count: int) -> list[Call]:
 
 
 def race_in_loop(
-    benchmark, device: str, before: Call, ours: Call, rivals: Iterable[Call], seconds: float = RACE_SECONDS
+    benchmark,
+    device: str,
+    before: Call,
+    ours: Call,
+    rivals: Iterable[Call],
+    seconds: float = RACE_SECONDS,
 ) -> tuple[float, float]:
     """Median seconds, ours and the best rival's, where each call follows an untimed `before`."""
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None

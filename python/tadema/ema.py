@@ -24,7 +24,7 @@ from ._model.tensors import Model, ModelLink
 from ._weights import checkpoint, export, foreign, partitioned, shards
 from ._weights.backup import Backup
 from ._weights.blocks import OPEN, Block, refuse_inside
-from ._weights.copier import Copier
+from ._weights.copier import Cloner, Copier
 from ._weights.interrupts import Action, Swap, uninterrupted
 from ._weights.lent import ShadowsView
 from ._weights.loading import prepare_load
@@ -278,12 +278,11 @@ class EMA(Averager):
         return receiver
 
     @cached_property
-    def _copiers(self) -> dict[str, Copier]:
+    def _copiers(self) -> dict[str, Any]:
         routes = {"the backup": "the model", "the model": "the backup"}
         routes |= {"the export": "the average", "the average": "the checkpoint"}
-        return {
-            into: Copier(self._average.backend, into, out_of) for into, out_of in routes.items()
-        }
+        backend, kinds = self._average.backend, {"the backup": Cloner}
+        return {to: kinds.get(to, Copier)(backend, to, out_of) for to, out_of in routes.items()}
 
     def applied(self, backup_device: Device = None) -> Swap:
         """The model holds the average inside the block, and its live values again after it."""

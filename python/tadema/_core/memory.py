@@ -1,7 +1,9 @@
 """Memory for shadows, backups and optimizer states, laid out as the model's own tensors are."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from itertools import accumulate, repeat
+from itertools import compress, count
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -9,10 +11,12 @@ from torch import Tensor, nn
 
 from tadema_kernels import is_dtensor, is_strided, local, sharding
 
+from .slabs import HUGE_PAGE, ask_for_huge_pages, carve
+
 Device = torch.device | str | int | None
 _PLAIN = frozenset({Tensor, nn.Parameter})
-_SMALL = 1 << 16  # elements; to look at a larger tensor costs nothing beside its update
-_ALIGNMENT = 16  # elements
+_LARGE = HUGE_PAGE // 2  # elements; in fp32, enough to hold a whole huge page wherever they start
+_dtype = attrgetter("dtype")
 
 
 def checked_device(device: Device, what: str = "the average") -> torch.device | None:
@@ -36,37 +40,50 @@ def allocate(
     """Tensors with the same layout and sharding, which keeps the pairs on the kernels' path.
 
     With `sealed`, they are views where they can be. Views share a version counter, and as long as
-    only `alias_of` them leaves the engine, nothing can move them. On the CPU the small ones lie in
-    one slab a dtype. On a GPU each has memory of its own, which other processes need to share it.
+    only `alias_of` them leaves the engine, nothing can move them. On the CPU they lie in slabs.
+    On a GPU each has memory of its own, which other processes need to share it.
     """
     if torch.is_inference_mode_enabled():  # they would have no version counter
         with torch.inference_mode(False):
             return allocate(tensors, dtypes, device, sealed)
     if not _PLAIN.issuperset(map(type, tensors)):
         tensors = [t if is_dtensor(t) else local(t).as_subclass(Tensor) for t in tensors]
-    if dtypes is None and device is None:  # keywords cost a third more
-        return list(map(torch.empty_like, tensors))
-    made: list[Any] = []
-    slabs: dict[Any, list[int]] = {}
-    base = None
-    for tensor, dtype in zip(tensors, dtypes or repeat(None), strict=False):
+    made: list[Any]
+    if not sealed and dtypes is None and device is None:  # keywords cost a third more
+        made = list(map(torch.empty_like, tensors))
+        for tensor in compress(made, map(_LARGE.__le__, map(Tensor.numel, made))):
+            _prepare_to_fill(tensor)
+        return made
+    made, base = list(tensors), None
+    groups: defaultdict[Any, list[int]] = defaultdict(list)
+    for i, tensor, dtype in zip(count(), tensors, dtypes or map(_dtype, tensors), strict=False):
         on_cpu = tensor.is_cpu if device is None else device.type == "cpu"
         seals = sealed and type(tensor) in _PLAIN
-        if seals and on_cpu and tensor.numel() <= _SMALL and tensor.is_contiguous():
-            slabs.setdefault(dtype, []).append(len(made))
-            made.append(tensor)
+        if seals and on_cpu and (tensor.is_contiguous() or _is_channels_last(tensor)):
+            # A change of memory format replaces just the convolutions', and frees their slabs.
+            groups[dtype, tensor.ndim > 3].append(i)
             continue
-        made.append(torch.empty_like(tensor, dtype=dtype, device=device))
-        if seals and made[-1].is_cuda:
-            base = torch.empty(0, device=made[-1].device) if base is None else base
+        made[i] = torch.empty_like(tensor, dtype=dtype, device=device)
+        if seals and made[i].is_cuda:
+            base = torch.empty(0, device=made[i].device) if base is None else base
             view = base.view(0)
-            view.data, made[-1] = made[-1], view
-    for dtype, places in slabs.items():
-        starts = [0, *accumulate([made[i].numel() + _ALIGNMENT - 1 & -_ALIGNMENT for i in places])]
-        carve = torch.empty(starts.pop(), dtype=dtype, device="cpu").as_strided
-        for i, start in zip(places, starts, strict=True):
-            made[i] = carve(made[i].shape, made[i].stride(), start)
+            view.data, made[i] = made[i], view
+        elif tensor.numel() >= _LARGE:
+            _prepare_to_fill(made[i])
+    for (dtype, _), places in groups.items():
+        for i, view in zip(places, carve([made[i] for i in places], dtype), strict=True):
+            made[i] = view
     return made
+
+
+def _is_channels_last(tensor: Tensor) -> bool:
+    return tensor.is_contiguous(memory_format=torch.channels_last)
+
+
+def _prepare_to_fill(tensor: Tensor) -> None:
+    own = local(tensor)
+    if type(own) is Tensor and own.is_cpu and is_strided(own):
+        ask_for_huge_pages(own.untyped_storage())
 
 
 @torch.inference_mode(False)
@@ -100,7 +117,7 @@ def is_borrowed(tensor: Tensor) -> bool:
 
 def holds(tensor: Tensor, values: Tensor) -> bool:
     """Whether copying `values` into this rank's part of `tensor` would change nothing."""
-    own, other = local(tensor).detach(), local(values).detach()
+    own, other = local(tensor), local(values)
     if own.shape != other.shape or own.is_meta:
         return False
     other = other.to(own)

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 
+SAME_NAMES = "; tensors are paired by name, so use the same architecture and filters for both"
+
 
 def listed(names: Collection[str]) -> str:
     shown = ", ".join(repr(name) for name in list(names)[:5])
@@ -14,7 +16,7 @@ def pair_by_name(
     names: Sequence[str],
     where: str,
     unexpected: Callable[[list[int]], list[int]] = list,
-    remedy: str = "",
+    remedy: str = SAME_NAMES,
 ) -> list[int]:
     """The place in `where` of each tracked name. `names` has a name for each place.
 

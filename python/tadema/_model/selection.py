@@ -8,7 +8,7 @@ from torch import nn
 
 from tadema_kernels import is_strided
 
-from .pairing import listed, pair_by_name
+from .pairing import SAME_NAMES, listed, pair_by_name
 from .patterns import Patterns
 from .tensors import ModelTensors
 
@@ -120,7 +120,8 @@ class Selection:
         is_any_trainable = len(frozen) < len(parameters)
         if self.trainable_only and not is_any_trainable:
             raise ValueError(
-                "trainable_only leaves no parameter: none selected requires a gradient"
+                "trainable_only leaves no parameter: none selected requires a gradient; "
+                "unfreeze some, or leave the option out"
             )
         if self.trainable_only is False or not is_any_trainable:
             return [i for i in frozen if is_packed(parameters[i])]
@@ -145,7 +146,6 @@ class Selection:
             )
             return sorted(set(admitted).difference(waiting))
 
-        places = pair_by_name(
-            tracked, model.index, model.names, where, unexpected, RESET * (where == "the model")
-        )
+        remedy = RESET if where == "the model" else SAME_NAMES
+        places = pair_by_name(tracked, model.index, model.names, where, unexpected, remedy)
         return list(dict.fromkeys(places)), waiting

@@ -146,6 +146,11 @@ class ModelTensors:
         return owners
 
     @cached_property
+    def has_wrappers(self) -> bool:
+        """A wrapper, such as DDP, adds nothing to the names of what it wraps."""
+        return len(set(self.prefixes)) < len(self.prefixes)
+
+    @cached_property
     def load_hooks(self) -> list[dict[Any, Any]]:
         """Of the modules that have tensors of their own."""
         owners = [m for m in self.modules if modules.parameters_of(m) or modules.buffers_of(m)]

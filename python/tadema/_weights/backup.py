@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from operator import attrgetter, is_
+from itertools import compress
+from operator import is_
 from typing import Any
 
 import torch
@@ -15,9 +16,7 @@ from .._core.average import Pairs
 from .._core.memory import address, allocate, holds, is_borrowed
 from .._model.pairing import listed
 from .._model.tensors import ModelLink, ModelTensors
-from .copier import Copier
-
-_shape = attrgetter("shape")
+from .copier import Cloner, Copier
 
 
 class NotRestoredError(RuntimeError):
@@ -53,7 +52,7 @@ class Backup:
         pairs: Pairs,
         borrowed: set[int],
         device: torch.device | None,
-        copiers: tuple[Copier, Copier],
+        copiers: tuple[Cloner, Copier],
     ) -> None:
         model = pairs.model
         others = sorted(model.buffers.difference(pairs.places, pairs.waiting))
@@ -66,8 +65,7 @@ class Backup:
         self.live = tensors_in(self._cells)
 
     def take(self) -> None:
-        self._values = allocate(self.live, None, self._device)
-        self._copiers[0].prepare(self._values, self.live, self._names)()
+        self._values = self._copiers[0].clone(self.live, self._names, self._device)
         self._addresses = list(map(Tensor.data_ptr, self.live))
         self._flags = [(owner, key, owner.get(key)) for owner, key in self._pairs.model.flags]
 
@@ -76,25 +74,31 @@ class Backup:
         self._restore_flags()
         now = self._link.current()
         homeless: dict[str, Tensor] = {}
-        writes: Any = self.live, self._values, self._names
-        if self._borrowed or not (now is self._pairs.model and self._is_in_place()):
+        write = self._prepare_in_place() if now is self._pairs.model else None
+        if write is None:
             found, homeless = self._find_homes(now)
-            writes = tuple(map(list, zip(*found, strict=True))) or ([], [], [])
-        self._copiers[1].prepare(*writes)()
+            columns: Any = list(zip(*found, strict=True)) or [(), (), ()]
+            write = self._copiers[1].prepare(*columns)
+        write()
         now.forget_derived()
         if homeless:
-            raise NotRestoredError(homeless)
+            raise NotRestoredError({name: value.clone() for name, value in homeless.items()})
+        self._copiers[0].take_back(self._values, self._device)
 
-    def _is_in_place(self) -> bool:
-        try:
-            return (
-                all(map(is_, tensors_in(self._cells), self.live))
-                and list(map(Tensor.data_ptr, self.live)) == self._addresses
-                and list(map(_shape, self.live)) == list(map(_shape, self._values))
-                and not any(map(is_dtensor, self.live))
-            )
-        except RuntimeError:  # a freed storage
-            return False
+    def _prepare_in_place(self) -> Callable[[], None] | None:
+        """None if a tensor has been replaced, moved, resized or freed."""
+        columns: Any = self.live, self._values, self._names
+        with suppress(RuntimeError, TypeError, ValueError):
+            is_same = all(map(is_, tensors_in(self._cells), self.live))
+            if is_same and list(map(Tensor.data_ptr, self.live)) == self._addresses:
+                if self._borrowed:
+                    due = list(map(self._needs_writing, self._places, self.live, self._values))
+                    columns = [list(compress(column, due)) for column in columns]
+                return self._copiers[1].prepare(*columns)
+        return None
+
+    def _needs_writing(self, place: int, tensor: Tensor, value: Tensor) -> bool:
+        return place not in self._borrowed or not holds(tensor, value)
 
     def _restore_flags(self) -> None:
         """A module that rewrites its weights for evaluation notes that in a flag, to undo it later.
@@ -137,7 +141,7 @@ class Backup:
             if not (slots and _can_take(tensor, value)):
                 homeless.update(dict.fromkeys(names, value))
                 continue
-            if place not in self._borrowed or not holds(tensor, value):
+            if self._needs_writing(place, tensor, value):
                 writes.append((tensor, value, names[0]))
             for owner, key in slots:
                 occupant = owner[key]

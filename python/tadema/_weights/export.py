@@ -3,7 +3,7 @@
 import inspect
 from collections import OrderedDict
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -98,10 +98,9 @@ def averaged_state(
     model = pairs.model.model
     if not isinstance(model, nn.Module):
         return dict(zip(state, values, strict=True))
-    result: Any = OrderedDict(zip(plain_names(model, state), values, strict=True))
     # The modules' format versions. A wrapped module comes after its wrapper, and so wins.
     versions = getattr(state, "_metadata", {})
-    result._metadata = OrderedDict(
-        zip(plain_names(model, versions), versions.values(), strict=True)
-    )
+    rename: Any = partial(plain_names, model) if pairs.model.has_wrappers else iter
+    result: Any = OrderedDict(zip(rename(state), values, strict=True))
+    result._metadata = OrderedDict(zip(rename(versions), versions.values(), strict=True))
     return result  # type: ignore[no-any-return]

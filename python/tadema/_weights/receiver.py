@@ -36,12 +36,16 @@ def _pair(average: Average, link: ModelLink, where: str, live: Any, spare_live: 
     for place, names in model.ties.items():
         tied = [name for name in names if name in average.shadows]
         if any(average.shadows[name] is not shadows[place] for name in tied):
-            raise ValueError(f"{where} ties {listed(tied)}, whose averages differ")
+            raise ValueError(
+                f"{where} ties {listed(tied)}, whose averages differ; untie them there"
+            )
     if spare_live:
         shared = {address(live.tensor(live.index[n])) for n in average.shadows if n in live.index}
         shadows = {i: shadows[i] for i in places if address(model.tensor(i)) not in shared}
         if not shadows:
-            raise ValueError(f"{where} has no tensor of its own: all are the live model's")
+            raise ValueError(
+                f"{where} has no tensor of its own: all are the live model's; pass a deep copy"
+            )
     # Memory that torch does not own may be mapped read-only, so it is written only if it differs.
     borrowed = set() if spare_live else {i for i in shadows if is_borrowed(model.tensor(i))}
     borrowed = {i for i in borrowed if model.tensor(i).shape == shadows[i].shape}
