@@ -11,6 +11,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from . import reference
 from .backends import choice as choice
+from .backends import staging as staging
 from .backends.choice import available_backends
 from .checks import FLOATS as FLOATS
 from .checks import check_capturable as check_capturable
@@ -34,6 +35,7 @@ from .rate import Rate as Rate
 from .rate import TanhSettings as TanhSettings
 from .rate import scramble as scramble
 from .reference import rules as rules
+from .reference.update import pieces as pieces
 from .scalars import Math as Math
 from .scalars import Scalar as Scalar
 from .scalars import checked_count as checked_count

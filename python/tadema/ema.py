@@ -1,9 +1,8 @@
 """The EMA class."""
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property, partial
 from itertools import compress
 from typing import Any
@@ -11,55 +10,32 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tadema_kernels import COPY, checked_count, choice, tensors_in
+from tadema_kernels import COPY, choice, tensors_in
 
 from ._core.average import Average, Pairs, refuse_under_graph
-from ._core.clock import Clock, Timing
-from ._core.engine import Averager, Engine, refuse_inside_applied
+from ._core.background import wait_for_readers
+from ._core.clock import Clock, Every, Timing
+from ._core.engine import Engine, refuse_inside_applied
 from ._core.memory import Device, checked_device
-from ._core.partitions import refuse_under_zero, refuse_writing_back
-from ._core.sharded import Piece, ShardedAverage
+from ._core.settings import ONE, ZERO, Timed, Unsaid, schedule_for
+from ._core.sharded import ShardedAverage
 from ._model.selection import Include, Selection
 from ._model.tensors import Model, ModelLink
-from ._weights import checkpoint, export, foreign, partitioned, shards
+from ._weights import batchnorm, checkpoint, export, foreign, partitioned, pickling, shards
 from ._weights.backup import Backup
 from ._weights.blocks import OPEN, Block, refuse_inside
 from ._weights.copier import Cloner, Copier
+from ._weights.distance import distance
 from ._weights.interrupts import Action, Swap, uninterrupted
 from ._weights.lent import ShadowsView
 from ._weights.loading import prepare_load
 from ._weights.receiver import Receiver, copy_frozen
 from ._weights.restart import prepare_restart, restart_at
 from ._weights.target import Target
-from .schedules import Schedule, as_schedule, decay_of, is_built_in, with_decay
+from .schedules import Schedule
 
 
-class _Unsaid(int):
-    """A default, as opposed to the same number in the user's script."""
-
-
-_ZERO, _ONE = _Unsaid(0), _Unsaid(1)
-
-
-def timing_property(name: str, meaning: str) -> Any:
-    """A field of `Timing` that can be assigned, on an EMA or on every member of a group."""
-
-    def assign(self: Any, value: Any) -> None:
-        uninterrupted(*[ema._prepare_timing(name, value) for ema in self._members])
-
-    return property(lambda self: getattr(self._members[0]._clock.timing, name), assign, doc=meaning)
-
-
-def _schedule_for(decay: float | Schedule, has_target: bool) -> Schedule:
-    if has_target and not callable(decay):
-        raise ValueError(
-            "target needs an explicit schedule, since a number would warm up from a decay near 0: "
-            "pass tadema.schedules.Constant(decay), or Tanh(decay) for the warm-up"
-        )
-    return as_schedule(decay)
-
-
-class EMA(Averager):
+class EMA(Timed):
     """A moving average of a model's weights, starting from their present values.
 
     Args:
@@ -68,15 +44,19 @@ class EMA(Averager):
         dtype: The dtype of the parameters' shadows. By default at least fp32.
         buffers: "average", "copy" or "ignore", for persistent buffers.
         include: Name patterns, or a function of a name, that select what is tracked.
+        exclude: The same, for what is left out. It is applied after `include`.
         trainable_only: By default a frozen parameter is tracked only from when it trains, unless
             all are frozen. False tracks all, and True insists that some train.
         start_after: Until so many updates have passed, the average is the live model.
-        every: Do the work on every k-th update, with the skipped decays compounded.
+        every: Do the work on every k-th update, with the skipped decays compounded. "auto" does
+            it whenever they amount to 1% of the average.
         target: A module that holds the average from now on, such as a teacher network.
         sync_every: Write the average into the live model every so many updates.
         backend: "cpu", "cuda", "triton" or "reference". By default the fastest that works.
         device: Where the average is kept, such as "cpu". By default it follows the model.
         shard: True, or a process group: each rank keeps its share of a replicated model's average.
+        background: Whether an update runs beside the next training step. By default it does if
+            the average is kept on the CPU and the model is on a GPU.
     """
 
     def __init__(
@@ -87,22 +67,24 @@ class EMA(Averager):
         dtype: torch.dtype | None = None,
         buffers: str = "average",
         include: Include = None,
+        exclude: Include = None,
         trainable_only: bool | None = None,
-        start_after: int = _ZERO,
-        every: int = _ONE,
+        start_after: int = ZERO,
+        every: Every = ONE,
         target: nn.Module | None = None,
         sync_every: int | None = None,
         backend: str | None = None,
         device: Device = None,
         shard: Any = False,
+        background: bool | None = None,
     ) -> None:
-        schedule = _schedule_for(0.999 if decay is None else decay, target is not None)
+        schedule = schedule_for(0.999 if decay is None else decay, target is not None)
         timing = Timing(schedule, start_after, every, sync_every)
         options = dtype, buffers, include, trainable_only, target, backend, device, shard
-        self._assemble(model, timing, *options)
+        self._assemble(model, timing, *options, exclude, background)
         self._check_timing(timing, "")
         # What the script says, and what the run was first built with: see `load_state_dict`.
-        said = decay is not None, type(start_after) is not _Unsaid, type(every) is not _Unsaid
+        said = decay is not None, type(start_after) is not Unsaid, type(every) is not Unsaid
         self._given = dict(compress(vars(timing).items(), (*said, sync_every is not None)))
         self._start = checkpoint.encode_timing(timing)
         self._engine.link.current().parts[0].launch(COPY)
@@ -121,95 +103,29 @@ class EMA(Averager):
         backend: str | None,
         device: Device,
         shard: Any,
+        exclude: Include = None,
+        background: bool | None = None,
     ) -> None:
         """It does not look at the model, which may be half unpickled."""
+        if background and target is not None:
+            raise ValueError("the next forward pass reads the target; leave background unset")
         self._model = model if isinstance(model, ModelLink) else ModelLink(model)
         self._clock = Clock(timing, lazy=target is None)
-        parts = self._clock, Selection(buffers, include, trainable_only), dtype, backend, device
+        selection = Selection(buffers, include, trainable_only, exclude)
+        parts = self._clock, selection, dtype, backend, device, background
         average = Average(*parts) if shard in (False, None) else ShardedAverage(shard, *parts)
         if target is not None:
             average.target = Target(average, target, self._model)
         self._average, self._engine = average, Engine([average], self._model, backend)
 
     def __getstate__(self) -> dict[str, Any]:
-        average: Any = self._average
-        refuse_inside_applied(average, self._model, "pickling or copying the EMA")
-        if average.partitions:
-            refuse_under_zero("pickling or copying the EMA", "save ema.state_dict()")
-        options = {"dtype": average.dtype, "backend": average.backend, "device": average.device}
-        options |= {
-            **average.filters.options(),
-            "target": average.target and average.target.model.model,
-        }
-        options["shard"] = not average.is_whole and (average.group or True)
-        state: dict[str, Any] = {"model": self._model.model, "options": options}
-        state["checkpoint"] = checkpoint.encode(self.step, self._clock.timing, average.lend())
-        state["callable"] = None if is_built_in(self.schedule) else self.schedule
-        state |= {"given": self._given, "start": self._start, "frozen": average.filters.left_out}
-        state["attributes"] = self._attributes()
-        if not average.is_whole:  # the checkpoint then has this rank's pieces alone
-            state["part"] = average.rank, average.shapes, list(map(tuple, average.pieces))
-        return state
+        return pickling.state_of(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        step, timing, shadows, start = checkpoint.decode(state["checkpoint"], state["callable"])
-        self._assemble(state["model"], timing, **state["options"])
-        average: Any = self._average
-        average.shadows, self._clock.count = dict(shadows), step
-        self._given, self._start = state.get("given", {}), state.get("start", start)
-        average.filters.left_out = set(state.get("frozen", ()))
-        vars(self).update(state["attributes"])
-        if "part" in state:
-            average.rank, average.shapes, pieces = state["part"]
-            average.pieces = list(map(Piece._make, pieces))
+        pickling.restore(self, state)
 
     def __repr__(self) -> str:
         return f"EMA({self.schedule!r}, step={self.step})"
-
-    @property
-    def _members(self) -> list["EMA"]:
-        return [self]
-
-    @property
-    def step(self) -> int:
-        """The number of updates so far. It may be assigned."""
-        return self._clock.read()
-
-    @step.setter
-    def step(self, step: int) -> None:
-        step = checked_count("step", step, 0)
-        self._catch_up()
-        self._clock.set(step)
-
-    start_after = timing_property("start_after", "Until then the average is the live model.")
-    every = timing_property("every", "The work is done on every k-th update.")
-    sync_every = timing_property("sync_every", "How often the model is set to the average.")
-    schedule = timing_property("schedule", "It may be assigned a schedule, or a Tanh ceiling.")
-
-    @property
-    def decay(self) -> float:
-        """The schedule's `decay` setting. It may be assigned."""
-        return decay_of(self.schedule)
-
-    @decay.setter
-    def decay(self, decay: float | Schedule) -> None:
-        self.schedule = with_decay(self.schedule, decay)
-
-    def _prepare_timing(self, name: str, value: Any) -> Action:
-        if name == "schedule":
-            value = _schedule_for(value, self._average.target is not None)
-        timing = replace(self._clock.timing, **{name: value})
-        self._check_timing(timing, f"assigning another {name}")
-        self._catch_up()
-        return partial(self._clock.set_timing, timing)
-
-    def _check_timing(self, timing: Timing, change: str) -> None:
-        if not self._average.is_whole and (self._average.target or timing.sync_every):
-            raise ValueError("target and sync_every need the whole average, which shard splits up")
-        if timing.sync_every and self._average.partitions:
-            refuse_writing_back()
-        if self._clock.captured is not None and timing != self._clock.timing:
-            refuse_under_graph(change)
 
     @property
     def shadows(self) -> Mapping[str, Tensor]:
@@ -236,11 +152,13 @@ class EMA(Averager):
     def _catch_up(self) -> None:
         """Before the start the average is the live model, which is copied only when needed."""
         average, start = self._average, self._clock.timing.start_after
+        average.settle()
         if start and self._clock.lazy and self.step < start and not self._block():
             link = self._engine.link_of(average.source or self._model)[1]
             link.current().parts[0].launch(COPY)
 
     def _fit(self) -> Pairs:
+        self._average.settle()
         self._average.take_back()
         pairs = self._engine.link.current().pairs[0]
         if self._average.target is not None:
@@ -250,6 +168,7 @@ class EMA(Averager):
 
     def _read(self) -> tuple[Average, Pairs]:
         """The whole average, paired with the EMA's own model."""
+        wait_for_readers()  # the caller may be about to write a model
         self._catch_up()
         pairs = self._fit()
         if self._average.is_whole:
@@ -324,6 +243,33 @@ class EMA(Averager):
         sources = tensors_in(pairs.cells) if is_applied else pairs.shadows
         return export.averaged_state(pairs, sources, full, place, self._copiers["the export"])
 
+    def distance(self) -> Tensor:
+        """‖model - average‖ / ‖model‖ over the averaged parameters, as a 0-d tensor.
+
+        It does not wait for the GPU. If anything is sharded, every rank must call it.
+        """
+        refuse_inside_applied(self._average, self._model, "distance()")
+        if not self._clock.on_device:  # else every update before the start is a copy
+            self._catch_up()
+        return distance(self._average, self._fit())
+
+    def update_bn(self, batches: Iterable[Any], forward: batchnorm.Forward | None = None) -> None:
+        """Measures the BatchNorm statistics of the average anew. The live ones stay as they are.
+
+        The model is called with a tensor, the first item of a tuple or list, or a dict's items as
+        keywords. For anything else, `forward(batch)` runs the model.
+        """
+        refuse_inside_applied(self._average, self._model, "update_bn()")
+        if not isinstance(self._model.model, nn.Module):
+            raise TypeError("update_bn() runs the model, so build the EMA on a module")
+        if self.step < self.start_after:
+            raise RuntimeError("until start_after the average is the live model; call it later")
+        whole, pairs = self._read()
+        with self.applied():
+            statistics = batchnorm.measure(pairs.model, whole.shadows, batches, forward)
+        self._fit()
+        uninterrupted(batchnorm.prepare_store(self._average, whole, statistics))
+
     def reset(self, keep: bool = False) -> None:
         """Starts again at step 0 from the model as it is now, which may have other tensors.
 
@@ -375,8 +321,14 @@ class EMA(Averager):
         has_thawed = not self._average.filters.left_out.isdisjoint(shadows)
         has_changed = has_thawed or self._start != checkpoint.encode_timing(timing)
         start = self._start if has_changed else None
-        state = checkpoint.encode(self.step, timing, shards.for_the_saver(shadows), start)
+        state = self._encode(shards.for_the_saver(shadows), start)
         return checkpoint.lend(state, self._average, self._model)
+
+    def _encode(self, shadows: Mapping[str, Tensor], start: Any) -> dict[str, Any]:
+        clock = self._clock
+        return checkpoint.encode(
+            clock.read(), clock.timing, shadows, start, clock.skipped_to_save()
+        )
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Restores the average, the step and the timing, or raises and changes nothing.
@@ -405,7 +357,8 @@ class EMA(Averager):
         average = self._average
         refuse_inside_applied(average, self._model, "load_state_dict()")
         step, timing, saved, start = checkpoint.decode(state_dict, self.schedule, self._given)
-        shards.refuse_foreign_shards(saved.values(), average.shadows.values(), self._model)
+        skipped = checkpoint.skipped_weight(state_dict)
+        shards.refuse_foreign_shards(saved.values(), average.shadows.values())
         self._check_timing(timing, "loading another schedule, start_after, every or sync_every")
         self._fit()
         if average.target is not None:
@@ -418,6 +371,6 @@ class EMA(Averager):
             load()
             self._clock.set_timing(timing)
             self._start = start
-            restart_at(average, step)
+            restart_at(average, step, skipped)
 
         return commit

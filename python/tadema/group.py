@@ -4,14 +4,20 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
+import torch
+
 from tadema_kernels import MAX_SHADOWS
 
 from ._core.claim import Claim
+from ._core.clock import Every
 from ._core.engine import Averager, Engine
+from ._core.memory import Device
+from ._core.settings import ONE, ZERO, timing_property
+from ._model.selection import Include
 from ._model.tensors import Model, ModelLink
 from ._weights import checkpoint
 from ._weights.interrupts import uninterrupted
-from .ema import EMA, timing_property
+from .ema import EMA
 from .schedules import Schedule
 
 
@@ -21,15 +27,32 @@ class EMAGroup(Averager):
     The options are those of `EMA`, less `target` and `sync_every`, which need a single average.
     """
 
-    def __init__(self, model: Model, decays: Iterable[float | Schedule], **options: Any) -> None:
+    def __init__(
+        self,
+        model: Model,
+        decays: Iterable[float | Schedule],
+        *,
+        dtype: torch.dtype | None = None,
+        buffers: str = "average",
+        include: Include = None,
+        exclude: Include = None,
+        trainable_only: bool | None = None,
+        start_after: int = ZERO,
+        every: Every = ONE,
+        backend: str | None = None,
+        device: Device = None,
+        shard: Any = False,
+        background: bool | None = None,
+    ) -> None:
+        options: dict[str, Any] = {"dtype": dtype, "buffers": buffers, "backend": backend}
+        options |= {"include": include, "exclude": exclude}
+        options |= {"trainable_only": trainable_only, "start_after": start_after, "every": every}
+        options |= {"device": device, "shard": shard, "background": background}
         if not isinstance(decays, Iterable):
             raise TypeError(f"decays must be a list of decays or schedules, not {decays!r}")
         decays = list(decays)
         if not 1 <= len(decays) <= MAX_SHADOWS:
             raise ValueError(f"a group has 1 to {MAX_SHADOWS} averages, not {len(decays)}")
-        for name in ("target", "sync_every"):
-            if options.get(name) is not None:
-                raise ValueError(f"{name} needs a single average; use an EMA for it")
         shared: Any = ModelLink(model)  # so that the model is walked once
         self.__setstate__({"members": [EMA(shared, decay, **options) for decay in decays]})
 

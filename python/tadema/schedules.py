@@ -238,10 +238,13 @@ def weight_at(schedule: Any, t: int) -> float:
     """`1 - decay` of any schedule at update `t`, checked."""
     if is_built_in(schedule):
         return float(schedule.weight(t))
-    decay = schedule(t)
+    return 1 - checked_decay(f"the schedule's decay at t={t}", schedule(t))
+
+
+def checked_decay(name: str, decay: Any) -> float:
     if isinstance(decay, Tensor) and decay.numel() == 1:
         decay = decay.item()
-    return 1 - checked_number(f"the schedule's decay at t={t}", decay, 0, 1)
+    return checked_number(name, decay, 0, 1)
 
 
 def weigher(schedule: Any) -> Callable[[int, Math], float]:

@@ -108,7 +108,7 @@ def test_a_checkpoint_loads_whole_or_not_at_all(tmp_path):
         ([0.9] * 17, {}, "1 to 16"),
         (0.9, {}, "must be a list"),
         ([0.9, 2], {}, "decay must be"),
-        ([0.9], {"sync_every": 5}, "needs a single average"),
+        ([0.9], {"sync_every": 5}, "unexpected keyword argument .sync_every"),
     ],
 )
 def test_bad_arguments(decays, options, message):

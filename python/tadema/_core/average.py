@@ -111,7 +111,10 @@ class Average:
         dtype: torch.dtype | None,
         backend: str | None,
         device: Device,
+        background: bool | None = False,
     ) -> None:
+        if background not in (None, False, True):
+            raise TypeError(f"background must be True, False or None, not {background!r}")
         if dtype is not None and dtype not in FLOATS:
             raise ValueError(f"dtype must be None or one of {FLOATS}, not {dtype!r}")
         self.clock, self.selection, self.dtype, self.backend = clock, selection, dtype, backend
@@ -122,6 +125,8 @@ class Average:
         self.source: ModelLink | None = None  # the model of the last update
         self.target: Any = None  # receives the average after each update
         self.syncer: Any = None  # writes it into `source`, for `sync_every`
+        self.wants_background = background
+        self.background: Any = None  # has the pass that may still be running
         self.lent = False  # whether the user may hold an alias of a sealed shadow
         self._aliases: dict[str, Tensor] = {}
         self._walk: Callable[[], object] = object  # a weak reference to the last one fitted
@@ -135,6 +140,17 @@ class Average:
     def first(self) -> Tensor:
         return next(iter(self.shadows.values()))
 
+    @property
+    def may_use_background(self) -> bool:
+        if self.wants_background is None:
+            return self.device is not None and self.target is None
+        return self.wants_background
+
+    def settle(self) -> None:
+        """Waits for a pass in the background. It comes before every use of the shadows."""
+        if self.background is not None:
+            self.background.finish()
+
     def unlink(self) -> None:
         """Drops every table that holds the shadows, or a model's tensors that may be gone."""
         for link in list(self.links):
@@ -142,10 +158,13 @@ class Average:
 
     def lend(self) -> dict[str, Tensor]:
         """The shadows by name, as the user may have them."""
+        self.settle()
         if not self._aliases:
             distinct = {id(shadow): shadow for shadow in self.shadows.values()}
             aliases = {key: s if s._base is None else alias_of(s) for key, s in distinct.items()}
-            self._sealed = [aliases[key] for key, s in distinct.items() if s._base is not None]
+            if self.may_use_background:  # it must know while the user holds any of them
+                aliases |= {key: s.detach() for key, s in distinct.items() if s._base is None}
+            self._sealed = [aliases[key] for key, s in distinct.items() if aliases[key] is not s]
             self._aliases = {name: aliases[id(shadow)] for name, shadow in self.shadows.items()}
             del aliases
             self._addresses = list(map(Tensor.data_ptr, self._sealed))
@@ -165,6 +184,7 @@ class Average:
             self.lent = any(map(gt, references, self._references))
 
     def replace(self, shadows: dict[str, Tensor]) -> None:
+        self.settle()
         self.unlink()
         self.shadows.update(shadows)
         self._aliases, self._sealed, self.lent = {}, [], False
@@ -205,6 +225,7 @@ class Average:
 
         The first time, the caller fills the shadows.
         """
+        self.settle()
         if self.shadows:
             places, left_out = self.selection.match(self.shadows, model, "the model")
             waiting: list[int] = []

@@ -1,7 +1,7 @@
 """Counts the updates, and turns the count and the schedule into the weight of each one."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -13,6 +13,11 @@ from ..schedules import Schedule, is_built_in, weigher
 _ON_NUMBERS = math_for(0)
 _HEADER = 3  # the words of a device's clock before its decays; see tadema_kernels/tick.py
 _WINDOW = 1024  # decays worked out at a time, which takes some 25 launches
+# With every="auto" a pass is made once the skipped weights reach this. It is also the most by
+# which the average lags, as a share of its distance from the model.
+AUTO_WEIGHT = 0.01
+
+Every = int | Literal["auto"]
 
 
 @dataclass(frozen=True)
@@ -21,19 +26,31 @@ class Timing:
 
     schedule: Schedule
     start_after: int = 0
-    every: int = 1
+    every: Every = 1
     sync_every: int | None = None
 
     def __post_init__(self) -> None:
         vars(self)["start_after"] = checked_count("start_after", self.start_after, 0)
-        vars(self)["every"] = checked_count("every", self.every, 1)
+        if not isinstance(self.every, str):
+            vars(self)["every"] = checked_count("every", self.every, 1)
+        elif self.every != "auto":
+            raise ValueError(f'every must be a whole number or "auto", not {self.every!r}')
         if self.sync_every is not None:
             vars(self)["sync_every"] = checked_count("sync_every", self.sync_every, 1)
-            if self.sync_every % self.every:
+            if self.every != "auto" and self.sync_every % self.every:
                 raise ValueError(
                     f"sync_every={self.sync_every} must be a multiple of every={self.every}, or "
                     "training steps that the average has not seen would be overwritten"
                 )
+
+    def split(self, t: int, skipped: float, own: float) -> tuple[float, float]:
+        """The weight that update `t` applies, and the weight that it leaves to a later one."""
+        total = skipped + (1 - skipped) * own
+        if self.every != "auto":
+            is_due = t % self.every == 0
+        else:
+            is_due = total >= AUTO_WEIGHT or t % (self.sync_every or t + 1) == 0
+        return (total, 0.0) if is_due else (0.0, total)
 
 
 class Clock:
@@ -51,26 +68,52 @@ class Clock:
         self.restarts = 0  # how often by a reset or a load
         self._base = 0  # with the count on the device, what that adds to
         self._words: Any = None
+        # The last update's own weight, if it is known, and the weight that waits for a pass.
+        self.past: tuple[float | None, float] = None, 0.0
+        self.coming: tuple[float | None, float] = self.past  # the same, after the coming one
+        self._planned: dict[int, tuple[float | None, float]] = {}  # `past` by the device's count
         self.set_timing(timing)
 
     def set_timing(self, timing: Timing) -> None:
+        if self.on_device:  # what has been skipped so far, under the old timing
+            count = self.read()
+            self._planned = {count: self.past}
         self.timing, self._weigh = timing, weigher(timing.schedule)
         self._decays_left = 0
 
-    def weight(self) -> float:
-        """1 - decay of the coming update, with the count on the host."""
+    def weight(self, decay: float | None = None) -> float:
+        """What the coming update applies, with the count on the host. `decay` is the user's own."""
         timing = self.timing
         t = self.count + 1 - timing.start_after
         if t <= 0:
+            self.coming = 1.0, 0.0
             return 0.0 if t and self.lazy else 1.0
-        if timing.every == 1:
-            return self._weigh(t, _ON_NUMBERS)
-        if t % timing.every:
-            return 0.0
-        weight = self._weigh(t, _ON_NUMBERS)
-        for skipped in range(t - timing.every + 1, t):
-            weight += (1 - weight) * self._weigh(skipped, _ON_NUMBERS)
+        weight = own = self._weigh(t, _ON_NUMBERS) if decay is None else 1 - decay
+        skipped = self.past[1]
+        if skipped or timing.every != 1:
+            weight, skipped = timing.split(t, skipped, own)
+        self.coming = own, skipped
         return weight
+
+    def skipped_by_schedule(self) -> float:
+        """The weight that waits for a pass, if the present timing has always held."""
+        timing, skipped = self.timing, 0.0
+        if timing.every != "auto" and (t := self.count - timing.start_after) > 0:
+            for earlier in range(t - t % timing.every + 1, t + 1):
+                skipped = timing.split(earlier, skipped, self._weigh(earlier, _ON_NUMBERS))[1]
+        return skipped
+
+    def skipped_to_save(self) -> float | None:
+        """None where the count and the timing imply it."""
+        self.read()
+        return None if self.past[1] == self.skipped_by_schedule() else self.past[1]
+
+    def last_decay(self) -> float | None:
+        """Of the last update alone, without those that were compounded into it."""
+        t, own = self.read() - self.timing.start_after, self.past[0]
+        if own is None and self.count:  # it was made on the device, or before a load
+            own = self._weigh(t, _ON_NUMBERS) if t > 0 else 1.0
+        return None if own is None else 1 - own
 
     def sync_rate(self, skip: Tensor | None = None) -> Rate | None:
         """Of the model towards the average: for the coming update, or on a device for the last."""
@@ -89,17 +132,20 @@ class Clock:
     def read(self) -> int:
         if self.on_device:
             self.count, self.jumps = self._base + int(self._words[0]), self.jumps + 1
+            self.past = self._planned.get(self.count) or (None, self.skipped_by_schedule())
         return self.count
 
-    def set(self, count: int) -> None:
+    def set(self, count: int, skipped: float | None = None) -> None:
         if self.on_device:
             self._words[0].fill_(count - self._base)  # in place: a graph may hold its address
         self.count, self.jumps, self._decays_left = count, self.jumps + 1, 0
         self.restarts += 1
+        self.past = None, self.skipped_by_schedule() if skipped is None else skipped
+        self._planned = {count: self.past}
 
     def can_count_on(self, device: torch.device) -> bool:
-        """For an average on the CPU the host waits anyway, and skips more by knowing the count."""
-        return device.type != "cpu" and is_built_in(self.timing.schedule)
+        """On the CPU the host skips more by knowing the count. Other devices may lack float64."""
+        return device.type == "cuda" and is_built_in(self.timing.schedule)
 
     def to_host(self) -> None:
         if self.on_device:
@@ -120,28 +166,45 @@ class Clock:
         self.reserve(device)
         if not self.on_device:
             self._base, self.on_device, self._decays_left = self.count, True, 0
+            self._planned = {self.count: self.past}
         # The host cannot count replays, so each works out its own decay.
         replayed = capturing or self.captured is not None
         if replayed or not self._decays_left:
-            self._decays_left = (
-                1 if replayed else min(_WINDOW, 64 * _WINDOW // self.timing.every + 1)
-            )
-            self._fill(self._decays_left)
+            if (every := self.timing.every) == "auto":
+                self._decays_left = _WINDOW
+                self._plan_ahead()
+            else:
+                self._decays_left = 1 if replayed else min(_WINDOW, 64 * _WINDOW // every + 1)
+                self._fill(self._decays_left, every)
+            self._words[1] = self._words[0]
+            self._words[2].fill_(self._base)
         self._decays_left -= 1
         return self._words  # type: ignore[no-any-return]
 
-    def _fill(self, size: int) -> None:
+    def _plan_ahead(self) -> None:
+        """Each automatic pass depends on the one before, so the host reads the count for them."""
+        first, decays = self.read(), []
+        past, self._planned = self.past, {first: self.past}
+        for count in range(first + 1, first + 1 + _WINDOW):
+            if (t := count - self.timing.start_after) <= 0:
+                own, (weight, skipped) = 1.0, (1.0, 0.0)
+            else:
+                own = self._weigh(t, _ON_NUMBERS)
+                weight, skipped = self.timing.split(t, past[1], own)
+            past = self._planned[count] = own, skipped
+            decays.append(1 - weight)
+        self._words[_HEADER:] = torch.tensor(decays, dtype=torch.float64, device="cpu")
+
+    def _fill(self, size: int, every: int) -> None:
         """`weight` for the next updates, as decays, without reading the count."""
         timing, words = self.timing, self._words
         schedule: Any = timing.schedule
         first = self._base + 1 - timing.start_after
         t = words[0] + torch.arange(first, first + size, device=words.device)
-        if timing.every == 1:
+        if every == 1:
             decays = schedule(t)
         else:
-            steps = t[:, None] - torch.arange(timing.every, device=t.device)
+            steps = t[:, None] - torch.arange(every, device=t.device)
             # Not prod(), which CUDA builds compile and load at first use: that may be in a capture.
-            decays = torch.where(t % timing.every == 0, schedule(steps).cumprod(1)[:, -1], 1.0)
+            decays = torch.where(t % every == 0, schedule(steps).cumprod(1)[:, -1], 1.0)
         words[_HEADER : _HEADER + size] = torch.where(t > 0, decays, 0.0)
-        words[1] = words[0]
-        words[2].fill_(self._base)

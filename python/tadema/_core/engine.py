@@ -15,7 +15,9 @@ from .._torch.steps import outside_compiler
 from .._weights.blocks import OPEN, refuse_inside
 from .._weights.interrupts import uninterrupted
 from .._weights.receiver import Receiver
-from .average import Average
+from ..schedules import checked_decay
+from .average import Average, refuse_under_graph
+from .background import Background, wait_for_readers
 from .claim import Claim, after_each_step
 from .plan import Plan
 
@@ -66,6 +68,8 @@ class Engine:
         stand_in: Model | None = None,
         grads: tuple[Any, ...] = (),
         step: Callable[[Tensor], Step] | None = None,
+        decay: float | None = None,
+        by_hand: bool = False,
     ) -> Plan | None:
         """Takes the rates, brings every link up to date, launches, and advances the clocks.
 
@@ -81,14 +85,16 @@ class Engine:
         for average in averages:
             if OPEN:
                 refuse_inside_applied(average, model, "an update")
+            if average.background is not None:
+                average.background.finish(block=False)
             if average.lent:
                 average.take_back()
             on_device = on_device or average.clock.on_device
         if on_device or skip is not None:
-            on_device, goes = self._choose_counter(skip, capturing)
+            on_device, goes = self._choose_counter(skip, capturing, decay is not None)
         for average in averages:
             clock = average.clock
-            weights.append(clock.weight() if goes and not on_device else 0.0)
+            weights.append(clock.weight(decay) if goes and not on_device else 0.0)
             if clock.count >= count:
                 count = clock.count + 1
             if clock.timing.sync_every and goes and not on_device and clock.sync_rate():
@@ -97,6 +103,9 @@ class Engine:
 
         plan, feeds = None, feeds or on_device or rate.writes
         if feeds or step is not None:
+            for average in averages:
+                if average.background is not None and feeds:
+                    average.settle()
             plan = link.current(grads)
             for average in averages:
                 if average.target is not None and feeds:
@@ -105,9 +114,19 @@ class Engine:
                 device = averages[0].first.device
                 rate = tick([a.clock.wind(device, capturing) for a in averages], skip, self.backend)
             own_step = None if step is None else step(plan.optimizer.counts)
-            for table, columns in plan.tables:
+            tables = plan.tables
+            # Nothing can make the holder of a shadow wait, and a graph replays on one stream.
+            is_later = plan.twins and rate.writes
+            is_later = is_later and not (capturing or any(a.lent for a in averages))
+            if is_later:
+                tables = tables[: step is not None]
+            for table, columns in tables:
                 table.launch(rate if columns is None else rate.select(columns), grads, own_step)
                 own_step = None
+            if step is not None:
+                plan.optimizer.advance(grads[0], skip)
+            if is_later:
+                self._start_background(plan, rate, by_hand)
 
         for average in averages if goes else ():
             clock, average.source = average.clock, model
@@ -118,18 +137,37 @@ class Engine:
             if clock.timing.sync_every and (sync := clock.sync_rate(skip)):
                 uninterrupted(partial(_sync, average, sync))
             else:
-                clock.count += 1
+                clock.count, clock.past = clock.count + 1, clock.coming
         return plan
 
-    def _choose_counter(self, skip: Tensor | None, capturing: bool) -> tuple[bool, bool]:
+    def _start_background(self, plan: Plan, rate: Rate, by_hand: bool) -> None:
+        background = self.averages[0].background or Background()
+        for average in self.averages:
+            average.background = background
+        parts = [
+            (t, rate if columns is None else rate.select(columns)) for t, columns in plan.twins
+        ]
+        background.start([part for part in parts if part[1].writes], not by_hand)
+
+    def _choose_counter(
+        self, skip: Tensor | None, capturing: bool, has_own_decay: bool
+    ) -> tuple[bool, bool]:
         """Whether the device counts this update, and if not, whether the update happens."""
-        for average in self.averages if capturing else ():
-            average.check_capturable()
-        if all(a.clock.can_count_on(self.averages[0].first.device) for a in self.averages):
-            return bool(self.averages), True
+        for average in self.averages:
+            if capturing:
+                average.check_capturable()
+            if capturing and average.clock.timing.every == "auto":
+                raise RuntimeError(
+                    'a CUDA graph cannot choose the passes of every="auto"; give every a number'
+                )
+            if has_own_decay and average.clock.captured is not None:
+                refuse_under_graph("update(decay=...)")
+        clocks = [average.clock for average in self.averages]
+        if not has_own_decay and all(c.can_count_on(self.averages[0].first.device) for c in clocks):
+            return bool(clocks), True
         if capturing:
             raise RuntimeError(
-                "a CUDA graph would freeze the decay of a plain callable; "
+                "a CUDA graph would freeze the decay of a plain callable or of update(decay=...); "
                 "use a schedule from tadema.schedules"
             )
         for average in self.averages:
@@ -138,11 +176,13 @@ class Engine:
 
 
 def _sync(average: Average, rate: Rate) -> None:
+    average.settle()
+    wait_for_readers()
     if average.syncer is None or average.syncer.model is not average.source:
         average.syncer = Receiver(average, average.source, "the model")
     average.syncer.current()
     average.syncer.write(rate)
-    average.clock.count += 1
+    average.clock.count, average.clock.past = average.clock.count + 1, average.clock.coming
 
 
 class Averager:
@@ -178,14 +218,19 @@ class Averager:
                 f"twice; {remedy}"
             )
 
-    def update(self, model: Model | None = None) -> None:
-        """Moves the average towards the model. Another `model` is paired with it by name."""
+    def update(self, model: Model | None = None, *, decay: float | None = None) -> None:
+        """Moves the average towards the model. Another `model` is paired with it by name.
+
+        A `decay` takes the schedule's place for this update alone.
+        """
         # Spelt out: dynamo passes over a frame that never names torch, and compiles its callees.
         if torch.compiler.is_dynamo_compiling():
-            return outside_compiler(self.update, model)
+            return outside_compiler(partial(self.update, decay=decay), model)
         if self._claim is not None:
             self._refuse_if_attached("remove this call to update()")
-        self._engine.update(None, model)
+        if decay is not None:
+            decay = checked_decay("decay", decay)
+        self._engine.update(None, model, (), None, decay, True)
 
     def attach(self, optimizer: torch.optim.Optimizer) -> Claim:
         """Updates after each real step of `optimizer`, until `remove()` is called on the result."""

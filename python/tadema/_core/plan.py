@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from tadema_kernels import Guard, Stepped, Table, tensors_in
+from tadema_kernels import Guard, Stepped, Table, local, staging, tensors_in
 
 from .._model.tensors import ModelLink
 from .average import Average, Pairs, name_label
+from .background import Twin
 
 
 class Plan:
@@ -28,7 +29,10 @@ class Plan:
                 average.clock.reserve(pairs.shadows[0].device)
         # A row has one device, and every shadow of its tensor.
         joint = (len(averages) == 1 and optimizer is None) or all(
-            average.is_whole and average.device is None and pairs.places == self.pairs[0].places
+            average.is_whole
+            and average.device is None
+            and pairs.places == self.pairs[0].places
+            and not (optimizer and average.wants_background)
             for average, pairs in zip(averages, self.pairs, strict=True)
         )
         together = self.pairs if joint else []
@@ -42,6 +46,22 @@ class Plan:
         for k, pairs in enumerate([] if joint else self.pairs):
             self.tables.append((_table([pairs], averages[k].backend), slice(k, k + 1)))
         self.parts = [table for table, _ in self.tables]
+        # For a pass in the background, these take the place of all tables but the optimizer's.
+        self.twins: list[tuple[Twin, slice | None]] = []
+        if averages and all(map(_runs_in_background, averages, self.pairs)):
+            self.twins = [
+                (Twin(self.pairs[columns or slice(None)], table.backend), columns)
+                for table, columns in self.tables[optimizer is not None :]
+            ]
+
+
+def _runs_in_background(average: Average, pairs: Pairs) -> bool:
+    if not average.may_use_background:
+        return False
+    shadows, live = list(map(local, pairs.shadows)), list(map(local, tensors_in(pairs.cells)))
+    if not all(tensor.is_cpu or tensor.is_cuda for tensor in shadows + live):
+        return False
+    return average.wants_background or any(map(staging.is_offloaded, shadows, live))
 
 
 def _guards(members: list[Pairs]) -> list[Guard]:

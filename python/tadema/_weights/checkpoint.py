@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tadema_kernels import checked_count
+from tadema_kernels import checked_count, checked_number
 
 from .._core.average import Average
 from .._core.clock import Timing
@@ -19,7 +19,8 @@ from .lent import CheckpointDict, CheckpointShadows
 FORMAT_VERSION = 1
 _TIMING_KEYS = ("start_after", "every", "sync_every")
 _CUSTOM = "custom"
-_START = "built_with"  # in the schedule, whose keys a distributed checkpoint may vary
+# Both are optional, and so go in the schedule, whose keys a distributed checkpoint may vary.
+_START, _SKIPPED = "built_with", "skipped_weight"
 
 
 def encode_schedule(schedule: Any) -> dict[str, Any]:
@@ -75,10 +76,16 @@ def encode_timing(timing: Timing) -> dict[str, Any]:
 
 
 def encode(
-    step: int, timing: Timing, shadows: Mapping[str, Tensor], start: dict[str, Any] | None = None
+    step: int,
+    timing: Timing,
+    shadows: Mapping[str, Tensor],
+    start: dict[str, Any] | None = None,
+    skipped: float | None = None,
 ) -> dict[str, Any]:
     """`start` has the settings that the run was built with, if it has changed in any way since."""
     settings = encode_timing(timing)
+    if skipped is not None:
+        settings["schedule"][_SKIPPED] = skipped
     if start is not None:
         settings["schedule"][_START] = json.dumps(start)
     counted = {"count": len(shadows), "shadows": dict(shadows)}
@@ -94,6 +101,14 @@ def lend(state: dict[str, Any], average: Average, model: ModelLink) -> dict[str,
 def has_start(state: Mapping[str, Any]) -> bool:
     """Whether the run has changed a setting, or thawed a parameter, since it was built."""
     return _START in state["schedule"]
+
+
+def skipped_weight(state: Mapping[str, Any]) -> float | None:
+    """What waited for a pass in a decoded checkpoint, unless its count and timing imply that."""
+    skipped = state["schedule"].get(_SKIPPED)
+    return (
+        None if skipped is None else checked_number(f"the checkpoint's {_SKIPPED}", skipped, 0, 1)
+    )
 
 
 def _any_callable(t: int) -> float:

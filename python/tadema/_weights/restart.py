@@ -15,11 +15,11 @@ def _is_like(one: Tensor, other: Tensor) -> bool:
     return one.shape == other.shape and one.is_floating_point() == other.is_floating_point()
 
 
-def restart_at(average: Average, step: int) -> None:
+def restart_at(average: Average, step: int, skipped: float | None = None) -> None:
     """After the shadows have been overwritten."""
     if average.target is not None:
         average.target.restart(average)
-    average.clock.set(step)
+    average.clock.set(step, skipped)
 
 
 def prepare_restart(average: Average, model: ModelLink, keep: bool) -> Action:
@@ -45,6 +45,7 @@ def prepare_restart(average: Average, model: ModelLink, keep: bool) -> Action:
     def commit() -> None:
         average.unlink()
         vars(average).update(vars(fresh), links=average.links, source=None)
-        restart_at(average, average.clock.read() if keep else 0)
+        clock = average.clock
+        restart_at(average, *((clock.read(), clock.past[1]) if keep else (0,)))
 
     return commit

@@ -147,7 +147,8 @@ class Keeper:
 
     def _has_moved(self) -> bool:
         """Until then, the average may hold untrained weights."""
-        return self._is_current() and self.step >= self._timing.start_after + self._timing.every
+        every = 1 if self._timing.every == "auto" else self._timing.every
+        return self._is_current() and self.step >= self._timing.start_after + every
 
     def _apply(self, averages: list[EMA]) -> None:
         with ExitStack() as blocks:

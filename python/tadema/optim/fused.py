@@ -190,7 +190,6 @@ class Fused(Optimizer):
         engine = self._engine if self.state or is_real_step() else self._new_engine(None)
         step = partial(Step, self._rule, settings, scale, found_inf)
         plan: Any = engine.update(found_inf, None, (grads,), step)
-        plan.optimizer.advance(grads, found_inf)
         if capturing:
             self._captured.append(plan.optimizer.counts)
 
