@@ -128,7 +128,7 @@ def test_what_a_killed_write_left_is_cleared_by_the_next(run, writer):
 
 
 def test_a_write_in_progress_is_not_cleared(run):
-    from tadema.posthoc.files import atomically
+    from tadema._disk.files import atomically
 
     model, recorder = run
     with atomically(recorder.folder / "slow.pt") as partial:

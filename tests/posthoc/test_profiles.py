@@ -7,8 +7,8 @@ from runs import WIDTHS, posthoc
 from support import assert_near
 
 import tadema
+from tadema._core.profiles import Weighting
 from tadema.posthoc.fit import fit
-from tadema.posthoc.profiles import Weighting
 from tadema.schedules import BUILT_IN, Constant, PowerFunction, Tanh
 
 SETTINGS = {"HalfLife": [7], "Cosine": [0.8, 0.99, 30]}

@@ -1,9 +1,9 @@
 """Choosing the decay after training: record a few averages, then synthesise any other."""
 
+from .._core.profiles import profile
 from .._extras import needs_extra
 
 with needs_extra("posthoc"):
-    from .profiles import profile
     from .recorder import Recorder
     from .synthesis import Synthesis, synthesize
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tadema_kernels import whole
 
+from .._disk.saving import is_dense
 from ..ema import EMA
 from .snapshot import Contents
 
@@ -15,10 +16,6 @@ from .snapshot import Contents
 def _storable(tensor: Tensor) -> Tensor:
     tensor = tensor.detach().cpu().contiguous()
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-
-
-def is_dense(value: object) -> bool:
-    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized
 
 
 def _exports(value: Any, shadow: Tensor) -> bool:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .profiles import FLOAT64, Weighting, shares, surviving
+from .._core.profiles import FLOAT64, Weighting, shares, surviving
 
 _ROUNDING = 0.3  # the deviation of one stochastic rounding, in eps; rounding to nearest has less
 _TOTAL = 1e3  # how much more an interval's total share counts than its shape

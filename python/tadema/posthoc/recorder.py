@@ -12,14 +12,14 @@ from torch import Tensor
 
 from tadema_kernels import checked_count
 
+from .._core.profiles import Weighting
+from .._disk.files import clear_killed_writes
 from .._weights.checkpoint import decode_group
 from ..group import EMAGroup
 from ..schedules import is_built_in
 from . import snapshot
 from .capture import capture
-from .files import clear_killed_writes
 from .folder import listing, new_branch, path_of
-from .profiles import Weighting
 from .ranks import Ranks
 
 _RESUME = "save recorder.state_dict() and resume with recorder.load_state_dict()"

@@ -11,21 +11,21 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from tadema_kernels import checked_count
 
+from .._core.profiles import Weighting
+from .._disk.files import atomically
+from .._disk.saving import save_safetensors
+from .._disk.torch_file import DTYPES
 from .._weights.checkpoint import decode_schedule, encode_schedule
 from ..schedules import Uniform
 from . import checksum
-from .files import atomically
-from .profiles import Weighting
 
 FORMAT_VERSION = 1
 _KEY = "tadema.posthoc"
 _MAX_HEADER = 100_000_000  # bytes; safetensors' own limit
-_DTYPES = {str(d): d for d in vars(torch).values() if isinstance(d, torch.dtype)}
 _COARSER_THAN_F64 = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 History = dict[str, int]  # the last step that each branch contributes, oldest branch first
@@ -104,7 +104,7 @@ def write(path: Path, history: History, averages: Sequence[Weighting], contents:
         "checksum": checksum.KEY,
     }
     with atomically(path) as partial:
-        save_file(tensors, partial, {_KEY: json.dumps(header), checksum.KEY: checksum.BLANK})
+        save_safetensors(tensors, partial, {_KEY: json.dumps(header), checksum.KEY: checksum.BLANK})
         checksum.fill_in(partial)
 
 
@@ -150,7 +150,7 @@ def read(path: Path) -> Snapshot:
             checksum.verify(path)
         history = decode_history(header["history"])
         averages = [decode_average(saved) for saved in header["averages"]]
-        layout = {name: (key, _DTYPES[dtype]) for name, (key, dtype) in header["tensors"].items()}
+        layout = {name: (key, DTYPES[dtype]) for name, (key, dtype) in header["tensors"].items()}
         stored = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (not a dict)
         keys, shapes, dtypes = {}, {}, {torch.float64}
         for name, (key, _) in layout.items():

@@ -6,15 +6,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors.torch import save_file
-
 from tadema_kernels import checked_count, checked_number
 
+from .._disk.saving import save_state_dict
 from ..schedules import PowerFunction, Schedule, as_schedule
-from .capture import is_dense
 from .combine import combine
-from .files import atomically
 from .fit import fit
 from .folder import check_output, read_run
 from .snapshot import read_others
@@ -40,21 +36,7 @@ class Synthesis:
         """Writes the state dict: as safetensors if the name ends so, or else with torch.save."""
         path = Path(path)
         check_output(path)
-        with atomically(path) as partial:
-            if path.suffix == ".safetensors":
-                save_file(self._untied(), partial, {"format": "pt"})
-            else:
-                with partial.open("wb") as file:  # given a path, torch hides the system's error
-                    torch.save(self.state_dict, file)
-
-    def _untied(self) -> dict[str, torch.Tensor]:
-        tensors, seen = {}, set()
-        for name, value in self.state_dict.items():
-            if not is_dense(value) or value.dtype in (torch.complex32, torch.complex128):
-                raise ValueError(f"safetensors cannot hold {name!r}; save to a .pt file")
-            tensors[name] = value.clone() if id(value) in seen else value
-            seen.add(id(value))
-        return tensors
+        save_state_dict(self.state_dict, path)
 
 
 def synthesize(

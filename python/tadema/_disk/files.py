@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all."""
+"""Files and folders that appear whole or not at all."""
 
 import os
 import re
@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from safetensors import SafetensorError
-
 if sys.platform != "win32":
     import fcntl
 
@@ -18,8 +16,10 @@ if sys.platform != "win32":
 _PARTIAL = re.compile(r"(tadema-[0-9a-f]{16}|run-.+\.safetensors)\.partial")
 
 
-def _flush(path: Path, mode: int) -> None:
-    descriptor = os.open(path, mode)
+def _flush(path: Path) -> None:
+    if path.is_dir() and os.name != "posix":
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
         os.fsync(descriptor)
     finally:
@@ -52,8 +52,20 @@ def clear_killed_writes(folder: Path) -> None:
                 (shutil.rmtree if path.is_dir() else os.unlink)(path)
 
 
+def _replace(path: Path, partial: Path) -> None:
+    """No rename goes over a folder with files in it, so the old one steps aside first."""
+    old = partial.with_name(f"{partial.name}.old")
+    try:
+        if partial.is_dir() and path.is_dir():
+            path.rename(old)
+        partial.replace(path)
+    finally:
+        if old.exists() and not path.exists():
+            old.rename(path)
+
+
 @contextmanager
-def atomically(path: Path) -> Iterator[Path]:
+def atomically(path: Path, folder: bool = False) -> Iterator[Path]:
     """Gives a path to write to, which becomes `path` once its contents are on the disk.
 
     It lies in a folder of its own, since safetensors makes hidden files beside the one it writes.
@@ -64,13 +76,14 @@ def atomically(path: Path) -> Iterator[Path]:
         clear_killed_writes(path.parent)
         scratch.mkdir()
         with _locked(scratch):
-            partial.touch()
+            (partial.mkdir if folder else partial.touch)()
             permissions = partial.stat().st_mode
             yield partial
             partial.chmod(permissions)  # safetensors may make it private, whatever the umask
-            _flush(partial, os.O_RDWR)
-            partial.replace(path)
-    except (OSError, RuntimeError, SafetensorError) as error:
+            for each in (*partial.rglob("*"), partial) if folder else (partial,):
+                _flush(each)
+            _replace(path, partial)
+    except (OSError, RuntimeError) as error:
         # torch.save raises a RuntimeError of its own while it handles the system's error.
         cause = error.__context__ if isinstance(error, RuntimeError) else error
         if isinstance(cause, OSError) and cause.errno:
@@ -78,5 +91,4 @@ def atomically(path: Path) -> Iterator[Path]:
         raise OSError(f"could not write {path}: {error}") from error
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-    if os.name == "posix":
-        _flush(path.parent, os.O_RDONLY)
+    _flush(path.parent)
