@@ -74,7 +74,9 @@ def _schedule_from(words: list[str]) -> schedules.Schedule:
         return kind(**settings)
     except TypeError:
         usage = " ".join([name, *(f"{field.name}=NUMBER" for field in fields(kind))])
-        raise ValueError(f"a setting is missing or unknown; the schedule is: {usage}") from None
+        raise ValueError(
+            f"{' '.join(words)!r} lacks or misnames a setting; write {usage}"
+        ) from None
 
 
 def _synthesize(source: str, output: str, schedule: list[str] | None = None, **rest: Any) -> None:

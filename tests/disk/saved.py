@@ -48,7 +48,7 @@ def assert_mean(actual, inputs, weights=None):
             actual[name].to(wide),
             sum(terms) / sum(weights),
             rtol=0.501 * limits.eps,
-            atol=1e-15 + limits.tiny * limits.eps,
+            atol=1e-14 + limits.tiny * limits.eps,  # the sum in float64 is rounded too
             msg=lambda text, name=name: f"{name}: {text}",
         )
 

@@ -117,7 +117,11 @@ def test_lightning(tmp_path):
         saver = lightning.callbacks.ModelCheckpoint(tmp_path, monitor="loss", save_top_k=-1)
         quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
         trainer = lightning.Trainer(accelerator="cpu", max_epochs=epochs, callbacks=saver, **quiet)
-        trainer.fit(Task(argparse.Namespace(lr=0.01)), list(torch.randn(4, 2, 3, 6, 6)), **options)
+        trainer.fit(
+            Task(argparse.Namespace(lr=0.01)),
+            torch.utils.data.DataLoader(torch.randn(8, 3, 6, 6), 2),
+            **options,
+        )
         return trainer
 
     fit(3)

@@ -76,7 +76,7 @@ def test_an_interrupted_write_loses_nothing(tmp_path, monkeypatch):
         raise OSError("the disk is full")
 
     with monkeypatch.context() as patch:
-        patch.setattr(snapshot, "save_file", half)
+        patch.setattr(snapshot, "save_safetensors", half)
         with pytest.raises(OSError, match="disk is full"):
             advance(model, recorder, [34])
     (tmp_path / "run-001-ab-step-000000035.safetensors.partial").touch()

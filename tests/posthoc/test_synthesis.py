@@ -2,7 +2,7 @@ import sys
 
 import pytest
 import torch
-from runs import WIDTHS, advance, recorder_for, synthesize
+from runs import WIDTHS, advance, posthoc, recorder_for, synthesize
 from support import assert_same, fill, run_python, small_cnn
 from torch import nn
 
@@ -97,6 +97,23 @@ def test_awkward_tensors(tmp_path, options, device):
     exact = ["normed.parametrizations.weight.0._u", "norm.num_batches_tracked"]
     for name in exact + ["norm.running_var"] * bool(options):
         assert_same(state[name], model.state_dict()[name])
+
+
+@pytest.mark.parametrize("exclude", [["tied", "_extra_state"], lambda name: name[0] in "t_"])
+def test_names_that_the_recorder_leaves_out(tmp_path, exclude):
+    model = Awkward()
+    group = tadema.EMAGroup(model, WIDTHS)
+    advance(model, posthoc.Recorder(group, tmp_path, 2, exclude=exclude), range(10))
+    right = group[0].averaged_state_dict()
+    for name in ("first.weight", "tied.weight", "tied.bias", "_extra_state"):
+        del right[name]
+    assert_same(synthesize(tmp_path, WIDTHS[0]).state_dict, right)
+
+
+@pytest.mark.parametrize(("exclude", "message"), [("wieght", "matches none"), ("*", "nothing")])
+def test_a_mistaken_exclude(tmp_path, exclude, message):
+    with pytest.raises(ValueError, match=message):
+        posthoc.Recorder(tadema.EMAGroup(nn.Linear(1, 1), WIDTHS), tmp_path, exclude=exclude)
 
 
 def test_a_state_dict_hook_that_rearranges_weights(tmp_path):

@@ -23,6 +23,11 @@ class Weighting:
 
     def __post_init__(self) -> None:
         checked_count("start_after", self.start_after, 0)
+        if self.every == "auto":  # type: ignore[comparison-overlap]
+            raise ValueError(
+                'post-hoc synthesis does not take every="auto", since each average would skip '
+                "other steps and a fit would amplify that; use a whole number, such as every=10"
+            )
         checked_count("every", self.every, 1)
 
     def log_decays(self, steps: int) -> Tensor:
@@ -52,6 +57,9 @@ def shares(log_decays: Tensor) -> Tensor:
 
 
 def profile(decay: float | Schedule, steps: int, *, start_after: int = 0, every: int = 1) -> Tensor:
-    """The shares, in an EMA after `steps` updates, of the initial weights and of each update's."""
+    """The shares, in an EMA after `steps` updates, of the initial weights and of each update's.
+
+    `decay`, `start_after` and `every` are as for `EMA`. There are `steps + 1` shares, in float64.
+    """
     average = Weighting(as_schedule(decay), start_after, every)
     return shares(average.log_decays(checked_count("steps", steps, 0)))

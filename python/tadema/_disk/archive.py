@@ -45,7 +45,7 @@ def _unpack(file: BinaryIO, at: int, layout: struct.Struct) -> int:
 
 def records(file: BinaryIO, begin: int, end: int) -> dict[str, Record]:
     """Those of the archive between two bytes, by their names within its one folder."""
-    with zipfile.ZipFile(_Window(file, begin, end)) as archive:  # type: ignore[call-overload]
+    with zipfile.ZipFile(_Window(file, begin, end)) as archive:
         entries, central = archive.infolist(), begin + archive.start_dir
     found = {}
     for entry in entries:

@@ -3,7 +3,6 @@
 import re
 import warnings
 from collections.abc import Collection, Iterator, Sequence
-from os.path import commonprefix
 
 from .._model.pairing import listed
 from .checkpoint import Checkpoint
@@ -32,9 +31,9 @@ def _spellings(names: Collection[str]) -> Iterator[dict[str, str]]:
     if len(plain) < len(names):  # a submodule of the model's own is called "module"
         plain = {name: name for name in names}
     yield plain
-    prefix = commonprefix(list(plain))
-    for dot in re.finditer(r"\.", prefix):
-        yield {short[dot.end() :]: name for short, name in plain.items()}
+    while len({short.partition(".")[:2] for short in plain}) == 1 and "." in min(plain):
+        plain = {short.partition(".")[2]: name for short, name in plain.items()}
+        yield plain
 
 
 def _renaming(ours: Collection[str], theirs: Collection[str]) -> dict[str, str]:

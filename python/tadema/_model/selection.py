@@ -45,7 +45,7 @@ def _quantized_buffers(model: ModelTensors, places: list[int]) -> set[int]:
     return {i for i, layer in buffers.items() if layer in layers}
 
 
-def _checked_filter(option: str, given: Include) -> Filter:
+def checked_filter(option: str, given: Include) -> Filter:
     if given is None or callable(given):
         return given
     many = isinstance(given, Iterable) and not isinstance(given, str)
@@ -55,7 +55,7 @@ def _checked_filter(option: str, given: Include) -> Filter:
     return patterns
 
 
-def _refuse_unused(option: str, patterns: Filter, names: Collection[str]) -> None:
+def refuse_unused(option: str, patterns: Filter, names: Collection[str]) -> None:
     if isinstance(patterns, list):
         used = set().union(*map(Patterns(patterns).matching, names))
         if unused := [pattern for pattern in patterns if pattern not in used]:
@@ -75,8 +75,8 @@ class Selection:
             raise ValueError(f"buffers must be one of {BUFFER_MODES}, not {buffers!r}")
         self.buffers, self.trainable_only = buffers, trainable_only
         self.left_out: set[str] = set()  # the names that were frozen at the start
-        self.include = _checked_filter("include", include)
-        self.exclude = _checked_filter("exclude", exclude)
+        self.include = checked_filter("include", include)
+        self.exclude = checked_filter("exclude", exclude)
 
     def options(self) -> dict[str, Any]:
         options = {key: vars(self)[key] for key in ("buffers", "include", "trainable_only")}
@@ -104,8 +104,8 @@ class Selection:
         """The places to track, and those that wait to be trained. Raises if a filter is empty."""
         if not model.names:
             raise ValueError("there is no tensor to average; was the iterator already used up?")
-        _refuse_unused("include", self.include, model.index)
-        _refuse_unused("exclude", self.exclude, model.index)
+        refuse_unused("include", self.include, model.index)
+        refuse_unused("exclude", self.exclude, model.index)
         chosen = self._admitted(model, range(len(model.names)))
         waiting = [i for i in self._frozen(model, chosen) if model.names[i] not in keep]
         chosen = sorted(set(chosen).difference(waiting)) if waiting else chosen

@@ -5,6 +5,7 @@ from .._extras import needs_extra
 
 with needs_extra("posthoc"):
     from .recorder import Recorder
+    from .sweeping import Sweep, Trial, sweep
     from .synthesis import Synthesis, synthesize
 
-__all__ = ["Recorder", "Synthesis", "profile", "synthesize"]
+__all__ = ["Recorder", "Sweep", "Synthesis", "Trial", "profile", "sweep", "synthesize"]

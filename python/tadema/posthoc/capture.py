@@ -9,6 +9,8 @@ from torch import Tensor
 from tadema_kernels import whole
 
 from .._disk.saving import is_dense
+from .._model.patterns import Patterns
+from .._model.selection import Filter, refuse_unused
 from ..ema import EMA
 from .snapshot import Contents
 
@@ -28,7 +30,21 @@ def _exports(value: Any, shadow: Tensor) -> bool:
     return torch.equal(value, rounded) or torch.allclose(value, rounded, 0, 0, equal_nan=True)
 
 
-def capture(members: Sequence[EMA], writes: bool) -> Contents:
+def _excluded(state: Mapping[str, Any], exclude: Filter) -> set[str]:
+    """A tied tensor is left out if any of its names matches."""
+    if exclude is None:
+        return set()
+    refuse_unused("exclude", exclude, state)
+    matches = exclude if callable(exclude) else Patterns(exclude).matching
+    names = set(filter(matches, state))
+    tied = {id(state[name]) for name in names if isinstance(state[name], Tensor)}
+    names |= {name for name, value in state.items() if id(value) in tied}
+    if len(names) == len(state):
+        raise ValueError("exclude leaves nothing to record; narrow it")
+    return names
+
+
+def capture(members: Sequence[EMA], writes: bool, exclude: Filter) -> Contents:
     """Shards are gathered from every rank. Only for one that `writes` are the tensors kept."""
     state = members[0].averaged_state_dict()  # for the names, dtypes, ties and untracked values
     shadows: list[Mapping[str, Any]] = [member.shadows for member in members]
@@ -37,7 +53,10 @@ def capture(members: Sequence[EMA], writes: bool) -> Contents:
         shadows = [state, *(member.averaged_state_dict() for member in members[1:])]
     contents = Contents(versions=getattr(state, "_metadata", {}))
     first_names: dict[int, str] = {}
+    excluded = _excluded(state, exclude)
     for name, value in state.items():
+        if name in excluded:
+            continue
         if not is_dense(value):
             contents.others[name] = value
             continue

@@ -7,6 +7,7 @@ from typing import BinaryIO
 
 KEY = "tadema.crc32"
 BLANK = "00000000"  # stands in the checksum's place while it is computed
+REMEDY = "Restore it from a copy, or delete it, which only makes the fit coarser"
 _FIELD = re.compile(rb'"tadema\.crc32": ?"([0-9a-f]{8})"')
 _CHUNK = 1 << 20
 
@@ -17,7 +18,7 @@ def _compute(file: BinaryIO) -> tuple[int, bytes, bytes]:
     head = length + file.read(int.from_bytes(length, "little"))
     field = _FIELD.search(head)
     if field is None:
-        raise ValueError("it is damaged: its checksum is missing")
+        raise ValueError(f"it is damaged: its checksum is missing. {REMEDY}")
     crc = zlib.crc32(head[: field.start(1)] + BLANK.encode() + head[field.end(1) :])
     while chunk := file.read(_CHUNK):
         crc = zlib.crc32(chunk, crc)
@@ -35,7 +36,4 @@ def verify(path: Path) -> None:
     with path.open("rb") as file:
         _, stored, right = _compute(file)
     if stored != right:
-        raise ValueError(
-            "it is damaged: its contents do not match its checksum. Restore it from a copy, or "
-            "delete it, which only makes the fit coarser"
-        )
+        raise ValueError(f"it is damaged: its contents do not match its checksum. {REMEDY}")

@@ -25,7 +25,10 @@ def _is_averaged(name: str, run: Sequence[Snapshot]) -> bool:
         return False
     for each in run:
         if each.shapes.get(name) != last.shapes[name]:
-            raise ValueError(f"{each.path} has no {name!r} of shape {tuple(last.shapes[name])}")
+            raise ValueError(
+                f"{each.path} has no {name!r} of shape {tuple(last.shapes[name])}; "
+                "move the snapshots from before the model changed out of the folder"
+            )
     return True
 
 

@@ -24,6 +24,10 @@ class Fit:
     error: float  # the share of the target's profile that lands on the wrong steps
     noise: float  # the averages' rounding as the combination amplifies it, relative to a weight
 
+    @property
+    def total(self) -> float:
+        return self.error + self.noise
+
 
 def _solve(basis: Tensor, wanted: Tensor, noise: Tensor) -> Tensor:
     """Least squares that keeps the total, and counts amplified rounding as error (a ridge)."""
@@ -45,7 +49,10 @@ def fit(recorded: Sequence[Weighting], steps: Sequence[int], target: Weighting, 
         coefficients[-1, distances.argmin()] = 1
         return Fit(coefficients, 0.0, 0.0)
     if (profiles - profiles[:, :1]).abs().sum() < 1e-9:  # nor could copied tensors be told apart
-        raise ValueError(f"at step {steps[-1]} the recorded averages do not differ from each other")
+        raise ValueError(
+            f"at step {steps[-1]} the recorded averages do not differ from each "
+            "other; choose a later step, or record schedules that are further apart"
+        )
 
     misplaced = variance = total = 0.0
     for i, last in enumerate(steps):

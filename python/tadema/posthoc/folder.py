@@ -12,6 +12,8 @@ from pathlib import Path
 
 import torch
 
+from tadema_kernels import checked_count
+
 from . import snapshot
 from .snapshot import Snapshot
 
@@ -47,7 +49,10 @@ def check_output(path: Path) -> None:
 def _read(folder: Path, branch: str, step: int) -> Snapshot:
     found = snapshot.read(path_of(folder, branch, step))
     if [*found.history.items()][-1] != (branch, step):
-        raise ValueError(f"{found.path} was renamed: it is another run's or another step's")
+        raise ValueError(
+            f"{found.path} was renamed: it is another run's or another step's; "
+            "give it back its name, or remove it"
+        )
     return found
 
 
@@ -57,12 +62,16 @@ def _last(source: Path) -> Snapshot:
     # A process that never trained has written only its initial weights.
     written = [(branch, step) for _, step, branch in listing(source) if step]
     if not written:
-        raise FileNotFoundError(f"{source} holds no snapshot of a step after 0")
+        raise FileNotFoundError(
+            f"{source} holds no snapshot of a step after 0; call record() "
+            "after every update, and save() at the end"
+        )
     return _read(source, *written[-1])
 
 
 def read_run(source: Path, step: int | None) -> list[Snapshot]:
     """In order, the snapshots up to `step` of the run that led to a file, or to a folder's last."""
+    step = None if step is None else checked_count("step", step, 0)
     last = _last(source)
     folder = last.path.parent
     branches = {
@@ -80,5 +89,5 @@ def read_run(source: Path, step: int | None) -> list[Snapshot]:
         run = list(pool.map(lambda at: _read(folder, branches[at], at), steps))
     for earlier in run:
         if earlier.averages != last.averages:
-            raise ValueError(f"{earlier.path} holds other averages than {last.path}")
+            raise ValueError(f"{earlier.path} holds other averages than {last.path}; remove it")
     return [*run, last]

@@ -14,6 +14,7 @@ from tadema_kernels import checked_count
 
 from .._core.profiles import Weighting
 from .._disk.files import clear_killed_writes
+from .._model.selection import Filter, Include, checked_filter
 from .._weights.checkpoint import decode_group
 from ..group import EMAGroup
 from ..schedules import is_built_in
@@ -38,19 +39,33 @@ class Recorder:
     """Writes a snapshot of `group` into `folder` at the start, and then every `interval` updates.
 
     Under distributed training rank 0 writes. If anything is sharded, every rank makes the calls.
+
+    Args:
+        group: At least two averages with different built-in schedules.
+        folder: Where the snapshots go. It is made if it is missing.
+        interval: The number of updates between two snapshots.
+        exclude: Name patterns, or a function of a name, to leave out of the snapshots, such as a
+            frozen backbone. A synthesis then loads with `strict=False`.
     """
 
+    _exclude: Filter = None
     _step: int | Tensor  # the group's at the last call; a tensor if that did not read it
     _seen = (-1, -1)  # the clock's `jumps` and `count` at the last call
     _restarts = 0  # the clock's, when the run that the snapshots describe began
 
     def __init__(
-        self, group: EMAGroup, folder: str | os.PathLike[str], interval: int = 1000
+        self,
+        group: EMAGroup,
+        folder: str | os.PathLike[str],
+        interval: int = 1000,
+        *,
+        exclude: Include = None,
     ) -> None:
         if not isinstance(group, EMAGroup):
             raise TypeError(f"a Recorder takes an EMAGroup, not a {type(group).__name__}")
         self.group, self.folder = group, Path(folder).absolute()
         self.interval = checked_count("interval", interval, 1)
+        self._exclude = checked_filter("exclude", exclude)
         self._follow({})
         step = self.group.step
         self._must_load = self._ranks.on_writer("open", self._open_folder) and step > 0
@@ -147,7 +162,7 @@ class Recorder:
         self._note(step)
         # The run may have been resumed into another folder, or the file deleted.
         if not self._ranks.on_writer(f"find/{step}", partial(self._has_snapshot, step)):
-            contents = capture(list(self.group), self._ranks.writes)
+            contents = capture(list(self.group), self._ranks.writes, self._exclude)
             self._history = self._ranks.on_writer(
                 f"write/{step}", partial(self._write, step, contents)
             )

@@ -82,7 +82,8 @@ def _pack_others(others: dict[str, Any]) -> Tensor:
         _unpickle(buffer.getvalue())
     except pickle.UnpicklingError as error:
         raise ValueError(
-            f"the model's extra state ({', '.join(others)}) cannot be loaded without running code"
+            f"the model's extra state ({', '.join(others)}) cannot be loaded without running "
+            "code; have get_extra_state() return plain data, or pass its name as `exclude`"
         ) from error
     return torch.frombuffer(bytearray(buffer.getvalue()), dtype=torch.uint8)
 
@@ -115,9 +116,11 @@ def opened(path: Path) -> Iterator[Any]:
         with safe_open(path, "pt", device="cpu") as file:
             yield file
     except SafetensorError as error:
-        raise ValueError(f"{path} is truncated, or not a safetensors file: {error}") from error
+        raise ValueError(
+            f"{path} is truncated, or not a safetensors file: {error}. {checksum.REMEDY}"
+        ) from error
     except KeyError as error:
-        raise ValueError(f"{path} is damaged: it lacks {error}") from error
+        raise ValueError(f"{path} is damaged: it lacks {error}. {checksum.REMEDY}") from error
     except (AttributeError, IndexError, TypeError, ValueError, pickle.UnpicklingError) as error:
         raise ValueError(f"{path} cannot be read: {error}") from error
 

@@ -2,29 +2,38 @@
 
 import os
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from tadema_kernels import checked_count, checked_number
+from tadema_kernels import checked_number
 
 from .._disk.saving import save_state_dict
 from ..schedules import PowerFunction, Schedule, as_schedule
 from .combine import combine
-from .fit import fit
+from .fit import Fit, fit
 from .folder import check_output, read_run
-from .snapshot import read_others
+from .snapshot import Snapshot, read_others
 
 
 @dataclass(frozen=True, eq=False)
 class Synthesis:
-    """A synthesised average, and how well the snapshots could represent it."""
+    """A synthesised average, and how well the snapshots could represent it.
 
-    state_dict: dict[str, Any] = field(repr=False)  # loads into the plain model
+    Attributes:
+        state_dict: Loads into the plain model.
+        schedule: What was synthesised.
+        step: The step at which the average stands.
+        error: The share of the weight profile that lands on the wrong steps.
+        noise: An estimate of the amplified rounding, relative to a weight.
+    """
+
+    state_dict: dict[str, Any] = field(repr=False)
     schedule: Schedule
     step: int
-    error: float  # the share of the weight profile that lands on the wrong steps
-    noise: float  # an estimate of the amplified rounding, relative to a weight
+    error: float
+    noise: float
 
     def __str__(self) -> str:
         return (
@@ -37,6 +46,28 @@ class Synthesis:
         path = Path(path)
         check_output(path)
         save_state_dict(self.state_dict, path)
+
+
+def fit_to(run: Sequence[Snapshot], schedule: Schedule) -> Fit:
+    target = replace(run[-1].averages[0], schedule=schedule)
+    return fit(run[-1].averages, [each.step for each in run], target, max(each.eps for each in run))
+
+
+def refusal(run: Sequence[Snapshot], schedule: Schedule, best: Fit, max_error: float) -> ValueError:
+    return ValueError(
+        f"the {len(run)} snapshots up to step {run[-1].step} cannot represent {schedule}: the fit "
+        f"error is {best.error:.2g} and the rounding noise {best.noise:.1g}, together above "
+        f"max_error={max_error:g}. Record more often, in fp32, or averages nearer to this one"
+    )
+
+
+def assemble(
+    run: Sequence[Snapshot], schedule: Schedule, best: Fit, progress: bool = False
+) -> Synthesis:
+    others, versions = read_others(run[-1].path)
+    state: Any = OrderedDict(combine(run, best.coefficients, progress), **others)
+    state._metadata = OrderedDict(versions)
+    return Synthesis(state, schedule, run[-1].step, best.error, best.noise)
 
 
 def synthesize(
@@ -62,17 +93,8 @@ def synthesize(
         raise TypeError("give either a decay (or schedule) or a width")
     schedule = as_schedule(decay) if width is None else PowerFunction(width)
     max_error = checked_number("max_error", max_error, 0)
-    run = read_run(Path(source), None if step is None else checked_count("step", step, 0))
-    last = run[-1]
-    target = replace(last.averages[0], schedule=schedule)
-    best = fit(last.averages, [each.step for each in run], target, max(each.eps for each in run))
-    if not best.error + best.noise <= max_error:
-        raise ValueError(
-            f"the {len(run)} snapshots up to step {last.step} cannot represent {schedule}: the fit "
-            f"error is {best.error:.2g} and the rounding noise {best.noise:.1g}, together above "
-            f"max_error={max_error:g}. Record more often, in fp32, or averages nearer to this one"
-        )
-    others, versions = read_others(last.path)
-    state: Any = OrderedDict(combine(run, best.coefficients, progress), **others)
-    state._metadata = OrderedDict(versions)
-    return Synthesis(state, schedule, last.step, best.error, best.noise)
+    run = read_run(Path(source), step)
+    best = fit_to(run, schedule)
+    if not best.total <= max_error:
+        raise refusal(run, schedule, best, max_error)
+    return assemble(run, schedule, best, progress)
