@@ -358,7 +358,7 @@ class EMA(Timed):
         refuse_inside_applied(average, self._model, "load_state_dict()")
         step, timing, saved, start = checkpoint.decode(state_dict, self.schedule, self._given)
         skipped = checkpoint.skipped_weight(state_dict)
-        shards.refuse_foreign_shards(saved.values(), average.shadows.values())
+        shards.refuse_foreign_shards(saved.values(), average.shadows.values(), self._model)
         self._check_timing(timing, "loading another schedule, start_after, every or sync_every")
         self._fit()
         if average.target is not None:

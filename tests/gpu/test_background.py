@@ -248,7 +248,7 @@ def test_an_offloaded_pass_takes_the_stated_memory(monkeypatch):
         run.ema.distance()
         used.append(torch.cuda.memory_allocated() - before)
         del run
-    assert used[1] - used[0] == 1024 + 2 * 512  # the copies of the buffers and the temperature
+    assert used[1] - used[0] == 1024 + 3 * 512  # copies of the buffers and temperature; a table
     assert len(buffers) == 2 * 4 * staging.BUFFERS  # of the first copy and three passes
 
 
