@@ -9,11 +9,11 @@ demo: $(VENV)/.installed-demo
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/.installed-dev
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
 
 # All the GPU tests on one card, then those of streams and devices on two, in each schedule.
 # One test takes 17 GB of the card, which costs nothing while it is untouched.
-SIMULATED := SIM_GB=24 PYTHON=$(BIN)/python tests/simulator/run.sh pytest -q -rfEs -n 2 -m gpu
+SIMULATED := SIM_GB=24 PYTHON=$(BIN)/python tests/simulator/run.sh pytest -q -rfEs -n 2 --dist worksteal -m gpu
 STREAM_TESTS := tests/simulator tests/gpu tests/kernels/test_gpu.py tests/kernels/test_staging.py
 test-simulated: $(VENV)/.installed-dev
 	SIM_MODE=lazy SIM_DEVICES=1 $(SIMULATED) $(ARGS)

@@ -1,8 +1,11 @@
 """Installs the package as users do, with build isolation, and tries it from outside."""
 
+import os
 import re
+import shlex
 import shutil
 import sys
+import sysconfig
 import tarfile
 import zipfile
 
@@ -34,6 +37,25 @@ def source(tmp_path):
             (tmp_path / "source" / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, tmp_path / "source" / name)
     return tmp_path / "source"
+
+
+@pytest.fixture(autouse=True)
+def compile_once(tmp_path, tmp_path_factory, monkeypatch):
+    """Puts compile_once.sh in front of both compilers, with one cache for xdist's workers."""
+    own = tmp_path_factory.getbasetemp()
+    cache = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "compiled"
+    cache.mkdir(exist_ok=True)
+    home = tmp_path / "compilers"
+    (home / "bin").mkdir(parents=True)
+    script = shlex.join([str(ROOT / "tests/package/compile_once.sh"), str(cache)])
+    compilers = {"c++": os.environ.get("CXX", sysconfig.get_config_var("CXX"))}
+    if nvcc := shutil.which("nvcc"):
+        compilers["nvcc"] = shlex.quote(nvcc)
+    for name, compiler in compilers.items():
+        (home / "bin" / name).write_text(f'#!/bin/sh\nexec {script} {compiler} "$@"\n')
+        (home / "bin" / name).chmod(0o755)
+    monkeypatch.setenv("CXX", str(home / "bin/c++"))
+    monkeypatch.setenv("CUDA_HOME", str(home))
 
 
 def install(what, tmp_path, **environment):
