@@ -13,19 +13,30 @@ from models import build, layers
 
 import tadema
 
-device, name = sys.argv[1:]
+
+def release_freed(device: str) -> None:
+    """Has the allocator give back the memory that it keeps for reuse."""
+    if device == "cuda":
+        torch.cuda.empty_cache()
+    elif hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
-def in_use() -> int:
+def in_use(device: str) -> int:
+    release_freed(device)
     if device == "cuda":
         return torch.cuda.memory_allocated()
-    ctypes.CDLL(None).malloc_trim(0)
     return psutil.Process().memory_info().rss
 
 
-model = layers(int(name), 4096, 4096, device) if name.isdigit() else build(name, device)
-tadema.EMA(torch.nn.BatchNorm1d(1 << 16, device=device)).update()  # loads code, starts threads
-before = in_use()
-ema = tadema.EMA(model)
-ema.update()
-print((in_use() - before) / sum(shadow.nbytes for shadow in ema.shadows.values()))
+def main(device: str, name: str) -> None:
+    model = layers(int(name), 4096, 4096, device) if name.isdigit() else build(name, device)
+    tadema.EMA(torch.nn.BatchNorm1d(1 << 16, device=device)).update()  # loads code, starts threads
+    before = in_use(device)
+    ema = tadema.EMA(model)
+    ema.update()
+    print((in_use(device) - before) / sum(shadow.nbytes for shadow in ema.shadows.values()))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

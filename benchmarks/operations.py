@@ -45,9 +45,9 @@ def of_tadema(model: nn.Module, other: nn.Module) -> Operations:
         "copy_to": ema.copy_to,
         "copy_to(other)": partial(ema.copy_to, other),
         "export": ema.averaged_state_dict,
-        "distance": lambda: ema.distance(),
-        "load_average": partial(lambda state: ema.load_average(state, 1), other.state_dict()),
-        "update_bn": partial(lambda batches: ema.update_bn(batches), _batches(model)),
+        "distance": ema.distance,
+        "load_average": partial(ema.load_average, other.state_dict(), 1),
+        "update_bn": partial(ema.update_bn, _batches(model)),
         **_checkpoints(ema),
     }
 
@@ -64,10 +64,10 @@ def _distance_by_tensors(params, shadows):
     return gaps.norm() / torch.stack([param.norm() for param in params]).norm()
 
 
-def of_list(library: str, module: str, model: nn.Module, other: nn.Module) -> Operations:
+def of_list(library: str, module: str, model: nn.Module, other: nn.Module, **options) -> Operations:
     """Of an original or its drop-in, on the trainable parameters."""
     kind, params = getattr(import_module(module), CLASSES[library]), trainable(model)
-    average = kind(params, peers.DECAY)
+    average = kind(params, peers.DECAY, **options)
     frozen = [
         (into, source)
         for into, source in zip(other.parameters(), model.parameters(), strict=True)

@@ -8,9 +8,11 @@ import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
+from itertools import product
 
 import torch
 from architectures import trainable
+from race import quickest
 from torch import nn
 
 DECAY = 0.999
@@ -31,8 +33,8 @@ def timm(model: nn.Module, dtype: torch.dtype | None = None) -> Updates:
     from timm.utils import ModelEmaV3
 
     options = {"dtype": dtype} if dtype else {}  # only recent releases have it
-    for exclude_buffers in (False, True):
-        ema = ModelEmaV3(model, DECAY, exclude_buffers=exclude_buffers, **options)
+    for exclude_buffers, foreach in product((False, True), repeat=2):
+        ema = ModelEmaV3(model, DECAY, exclude_buffers=exclude_buffers, foreach=foreach, **options)
         yield partial(ema.update, model)
 
 
@@ -84,6 +86,12 @@ def all_updates(model: nn.Module) -> Updates:
 
 
 def torch_steps(name, params, options):
-    """The step of torch's optimizer, in each form that may be its fastest."""
-    forms = [{"foreach": True}, {"foreach": False}] if name == "RMSprop" else [{"fused": True}]
-    return [getattr(torch.optim, name)(params, lr=1e-6, **options, **form).step for form in forms]
+    """The step of torch's optimizer in its fastest form here, and any that comes close.
+
+    The parameters must have gradients.
+    """
+    kind = getattr(torch.optim, name)
+    forms = [{"foreach": False}, {"foreach": True}]
+    forms += [{"fused": True}] * ("fused" in inspect.signature(kind).parameters)
+    steps = (kind(params, lr=1e-6, **options, **form).step for form in forms)
+    return quickest(params[0].device.type, steps, 2)

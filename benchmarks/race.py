@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from importlib.util import find_spec
 from itertools import chain, count
+from operator import itemgetter
 
 import torch
 
@@ -14,6 +15,7 @@ TURNS = {"cpu": 15, "cuda": 5}
 TURN_SECONDS = 0.02
 # A race that would take longer than this has fewer turns, down to the least.
 RACE_SECONDS, LEAST_TURNS = 4, 5
+OUT_OF_REACH = 1.5  # times the best of a heat
 
 
 def _seconds(call: Call) -> float:
@@ -88,8 +90,13 @@ def median_seconds(call: Call, device: str) -> float:
 
 
 def quickest(device: str, calls: Iterable[Call], count: int) -> list[Call]:
-    """A heat, which spares a slow race the contenders that cannot win."""
-    return sorted(calls, key=lambda call: _Contender(call, device).estimate)[:count]
+    """A heat, which spares a race the contenders that cannot win, and frees them as it goes."""
+    best: list[tuple[float, Call]] = []
+    for call in calls:
+        call()  # the first may allocate, or only copy
+        best = sorted([*best, (_Contender(call, device).estimate, call)], key=itemgetter(0))
+        best = [entry for entry in best[:count] if entry[0] <= OUT_OF_REACH * best[0][0]]
+    return [call for _, call in best]
 
 
 def race_in_loop(

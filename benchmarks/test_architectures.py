@@ -52,6 +52,7 @@ def test_optimizer_in_a_training_loop(benchmark, record, subject, fastest_peers,
     """Every step has new gradient tensors, as after `zero_grad()`."""
     params = trainable(subject.model)
     ours = getattr(tadema.optim, name)(params, lr=1e-6, **options, ema=subject.ema())
+    subject.backpropagate()
     steps = peers.torch_steps(name, params, options)
     rivals = [lambda step=step: (step(), fastest_peers[0]()) for step in steps]
     times = race_in_loop(benchmark, subject.device, subject.backpropagate, ours.step, rivals)

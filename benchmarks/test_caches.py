@@ -27,9 +27,9 @@ def row(name, ours, peer):
 def contenders(build, device):
     with torch.device(device):
         model = build()
-    ema, updates = tadema.EMA(model), list(peers.all_updates(model))
+    ema, updates = tadema.EMA(model), quickest(device, peers.all_updates(model), 3)
     randomise(model)
-    return ema.update, quickest(device, updates, 4)
+    return ema.update, updates
 
 
 @pytest.mark.parametrize("name", BUILDERS)

@@ -31,7 +31,7 @@ def test_lightning(benchmark, record, subject):
     module.model = subject.model
     trainer = lightning.Trainer(accelerator=subject.device, devices=1, logger=False)
     trainer.optimizers = [idle_optimizer()]
-    callback = EMACallback(**subject.options)
+    callback = EMACallback()
     callback.setup(trainer, module, "fit")
     callback.on_train_start(trainer, module)
 
@@ -63,7 +63,7 @@ def test_transformers(benchmark, record, subject, tmp_path):
     transformers = pytest.importorskip("transformers")
     from tadema.integrations.transformers import EMACallback
 
-    callback = EMACallback(**subject.options)
+    callback = EMACallback()
     arguments = transformers.TrainingArguments(tmp_path, use_cpu=subject.device == "cpu")
     trainer = transformers.Trainer(subject.model, arguments, callbacks=[callback])
     trainer.optimizer, optimizer = idle_optimizer(), idle_optimizer()

@@ -7,7 +7,7 @@ import peers
 import pytest
 from architectures import trainable
 from models import build, randomise
-from race import micros, race
+from race import micros, quickest, race
 
 
 def averaged_model(compat, model):
@@ -69,7 +69,7 @@ def contenders(drop_in, model):
     module, make = DROP_INS[drop_in]
     compat = pytest.importorskip(f"tadema.compat.{module}", exc_type=ImportError)
     update, originals = make(compat, model)
-    return update, {"original": list(originals)}
+    return update, {"original": quickest(next(model.parameters()).device.type, originals, 2)}
 
 
 def row(model_name, drop_in, ours, theirs):

@@ -4,7 +4,7 @@ import peers
 import pytest
 import torch
 from models import build, randomise
-from race import race, yardstick
+from race import quickest, race, yardstick
 
 import tadema
 
@@ -25,9 +25,7 @@ def test_step(benchmark, record, device, model_name, name):
         getattr(tadema.optim, name)(params, lr=1e-6, **options, ema=ema)
         for ema in (tadema.EMA(model), None)
     )
-    # Of the five libraries, one of these two is the fastest on every model (test_update.py).
-    libraries = [peers.INSTALLED[peer] for peer in ("timm", "diffusers") if peer in peers.INSTALLED]
-    updates = [update for peer in libraries or [peers.averaged_model] for update in peer(model)]
+    updates = quickest(device, peers.all_updates(model), 2)
     randomise(model)
     for param in params:
         param.grad = torch.randn_like(param)

@@ -7,7 +7,7 @@ import peers
 import pytest
 import torch
 from models import build, randomise
-from race import race
+from race import quickest, race
 
 import tadema
 from tadema.schedules import PowerFunction
@@ -32,12 +32,16 @@ def in_turn(calls):
 
 @each_model
 def test_four_averages(benchmark, record, device, name, monkeypatch):
-    monkeypatch.setattr("race.TURNS", {"cpu": 9, "cuda": 5})  # a turn runs 36 rival averages
+    monkeypatch.setattr("race.TURNS", {"cpu": 9, "cuda": 5})  # a turn runs up to 40 rival averages
     model = build(name, device)
     decays = [0.9, 0.99, 0.999, 0.9999]
     group, separate = tadema.EMAGroup(model, decays), [tadema.EMA(model, d).update for d in decays]
     rivals = {
-        peer: [partial(in_turn, four) for four in zip(*map(updates, [model] * 4), strict=True)]
+        peer: quickest(
+            device,
+            (partial(in_turn, four) for four in zip(*map(updates, [model] * 4), strict=True)),
+            2,
+        )
         for peer, updates in peers.INSTALLED.items()
     }
     randomise(model)

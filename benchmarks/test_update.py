@@ -4,7 +4,7 @@ import peers
 import pytest
 import torch
 from models import build, randomise
-from race import micros, race, yardstick
+from race import micros, quickest, race, yardstick
 from torch import nn
 
 import tadema
@@ -34,7 +34,7 @@ def race_class(benchmark, device, model_name, model, rivals, dtype=None):
     others = {}
     if device == "cuda":
         others["tadema Triton"] = [tadema.EMA(model, dtype=dtype, backend="triton").update]
-    rivals = {name: list(updates) for name, updates in rivals.items()}
+    rivals = {name: quickest(device, updates, 2) for name, updates in rivals.items()}
     state = randomise(model).state_dict()
     pairs = [(shadow, state[name]) for name, shadow in ema.shadows.items()]
     return race_row(benchmark, device, model_name, ema.update, pairs, rivals, others)

@@ -26,7 +26,7 @@ BENCHMARKS = {
     path.stem.removeprefix("test_"): path for path in sorted(ROOT.glob("benchmarks/test_*.py"))
 }
 # Those with targets come first, as the last parts are the ones to run short of time.
-FIRST = [name for name in ("update", "optim", "scale") if name in BENCHMARKS]
+FIRST = [name for name in ("update", "training_step", "optim", "scale") if name in BENCHMARKS]
 PARTS = list(dict.fromkeys(["headline", "tests", "sanitizer", *FIRST, *BENCHMARKS]))
 LONG = ["architectures", "operations"]  # each needs much of the ten minutes to itself
 SANITIZED = [

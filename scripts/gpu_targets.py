@@ -15,7 +15,7 @@ class Target:
     table: str  # the start of its title
     cases: tuple[str, ...]  # the starts of the rows' first values; none for every row
     column: str
-    at_least: float | None = None
+    at_least: float = 0
     at_most: float | None = None
     over: str | None = None  # a column to divide by
 
@@ -32,7 +32,7 @@ class Target:
         return round(row[self.column] / row[self.over], 3) if self.over else row[self.column]
 
     def is_met_by(self, figure: float) -> bool:
-        return figure >= (self.at_least or 0) and (self.at_most is None or figure <= self.at_most)
+        return figure >= self.at_least if self.at_most is None else figure <= self.at_most
 
 
 def case_of(row: Figures) -> str:
@@ -55,6 +55,10 @@ TARGETS = [
     Target("tadema.optim.", LARGE, "% of limit", at_least=85),
     Target("EMA.update() under FSDP2", (), "FSDP2 / plain", at_most=1.3),
     Target("EMA.update() under FSDP2", ("300 of",), "lead", at_least=3),
+    Target("Training step, GPT-2", ("auto, offloaded",), "added %", at_most=1),
+    Target("Training step, GPT-2", ("auto, offloaded",), "added memory, % of model", at_most=5),
+    Target('every="auto"', ("0.999:",), "lead", at_least=10),
+    Target('every="auto"', ("0.9999:",), "lead", at_least=80),
     Target("shard=True", (), "largest part x ranks", at_most=1.05),
     Target("Time and memory", HUGE, "memory / shadows", at_most=1.01),
 ]

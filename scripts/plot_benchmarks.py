@@ -10,17 +10,15 @@ from matplotlib.figure import Figure
 
 CHART = Path(__file__).resolve().parents[1] / "docs" / "speed.png"
 # For each panel, the tables whose leads it shows.
+# What a user gets comes first: a training step has emptied the caches before each update.
 PANELS = {
-    "By precision": {
-        "fp32": "EMA.update(), fp32",
-        "bf16 model (rival: timm)": "EMA.update(), bf16 model, fp32 shadow",
-    },
-    "Other architectures, fp32": {
+    "In a training loop": {
+        "after a real step": "Architectures: EMA.update() in a training loop",
         "back to back": "Architectures: EMA.update(), 2 threads",
-        "in a training loop": "Architectures: EMA.update() in a training loop",
     },
+    "By size": {"cold caches": "EMA.update(), cold", "warm caches": "EMA.update(), warm"},
 }
-COLORS = ("#0072b2", "#e69f00")
+COLORS = ("#0072b2", "#b8c4cc")
 
 
 def draw(axes: Axes, series: dict[str, dict[str, float]]) -> None:
@@ -29,7 +27,7 @@ def draw(axes: Axes, series: dict[str, dict[str, float]]) -> None:
     for i, (label, leads) in enumerate(series.items()):
         places = [place + 0.4 * i - 0.2 for place in range(len(models))]
         bars = axes.barh(places, [leads[m] for m in models], 0.38, label=label, color=COLORS[i])
-        axes.bar_label(bars, fmt="%.1f", padding=3, fontsize=9)
+        axes.bar_label(bars, fmt="{:.3g}", padding=3, fontsize=9)
     axes.set_yticks(range(len(models)), models)
     axes.axvline(1, color="black", linewidth=0.8, zorder=0)
     axes.margins(x=0.1)
@@ -40,15 +38,16 @@ def draw(axes: Axes, series: dict[str, dict[str, float]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path)
+    parser.add_argument("results", type=Path, nargs="+")
     tables: dict[str, dict[str, float]] = defaultdict(dict)
-    for result in json.loads(parser.parse_args().results.read_text("utf-8"))["benchmarks"]:
+    files = [json.loads(path.read_text("utf-8")) for path in parser.parse_args().results]
+    for result in (result for file in files for result in file["benchmarks"]):
         row = result["extra_info"]
         if "model" in row and "lead" in row:
             tables[row["table"]][row["model"]] = row["lead"]
     if missing := [t for panel in PANELS.values() for t in panel.values() if t not in tables]:
         parser.error(f"the results lack {missing}; run all of `make bench`")
-    figure = Figure((10, 3.8), layout="constrained")
+    figure = Figure((10, 4.2), layout="constrained")
     for axes, (title, panel) in zip(figure.subplots(1, 2), PANELS.items(), strict=True):
         draw(axes, {label: tables[table] for label, table in panel.items()})
         axes.set_title(title, fontsize=11)
