@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tadema_kernels import COPY, Link, Rate, Table, check_pair, is_strided, tensors_in
 
+from .._core.background import wait_for_readers
 from .._core.memory import allocate, fits, holds
 from .._model.tensors import ModelLink
 from .._torch import fsdp
@@ -77,6 +78,7 @@ class ListLink(Link[Table]):
     def overwrite(self, parameters: Iterable[Tensor], values: Sequence[Tensor]) -> None:
         """Copies `values` into a model's parameters."""
         parameters = tuple(parameters)
+        wait_for_readers()
         if fsdp.managed_tensors().keys().isdisjoint(map(id, parameters)):
             return uninterrupted(partial(self.update, parameters, values, COPY))
         # After a forward pass, FSDP2's `parameters()` gives temporary tensors in place of shards.

@@ -10,6 +10,7 @@ from torch import nn
 from tadema_kernels import Link, Rate, Table, tensors_in
 
 from .._core.average import name_label
+from .._core.background import wait_for_readers
 from .._model.pairing import pair_by_name
 from .._model.tensors import ModelTensors
 from .._weights.blocks import OPEN, refuse_inside
@@ -121,5 +122,7 @@ class ModuleLinks(weakref.WeakKeyDictionary[nn.Module, dict[bool, Any]]):
         (table,), written, live = link.current()
         if OPEN:
             refuse_inside("a drop-in's update", tensors_in(live))
+        if rules.into_model:
+            wait_for_readers()
         table.launch(rate)
         written.forget_derived()
