@@ -61,6 +61,9 @@ class Partition:
         own = whole.detach().flatten()[distributed.get_rank(self.group) * size :][:size]
         return torch.cat([own, own.new_zeros(size - len(own))])
 
+    def unpadded(self, part: Tensor) -> Tensor:
+        return part[: max(0, self.shape.numel() - distributed.get_rank(self.group) * len(part))]
+
     def gather(self, part: Tensor) -> Tensor:
         """The reverse of `cut`. Every rank of the group must ask."""
         sent = part.detach().to(self.device)

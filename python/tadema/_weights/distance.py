@@ -10,6 +10,7 @@ from torch import Tensor, distributed
 from tadema_kernels import local, pieces, sharding, tensors_in
 
 from .._core.average import Average, Pairs
+from .partitioned import sharding_of
 
 _CPU_BATCH, _ACCELERATOR_BATCH = 1 << 18, 1 << 23  # elements whose differences exist at a time
 
@@ -49,6 +50,9 @@ def distance(average: Average, pairs: Pairs) -> Tensor:
     for place, shadow, tensor in zip(pairs.places, pairs.shadows, live, strict=True):
         if place not in pairs.model.buffers and (shadow.is_floating_point() or shadow.is_complex()):
             split, shadow, tensor = sharding(tensor), local(shadow), local(tensor)
+            if (partition := pairs.model.partitions.get(place)) is not None:
+                split = sharding_of(partition)
+                shadow, tensor = partition.unpadded(shadow), partition.unpadded(tensor)
             kind = tensor.device, tensor.dtype, shadow.dtype, split and split[:2]
             kinds[kind].append((shadow, tensor))
     total = torch.zeros(2, dtype=torch.float32, device=local(live[0]).device)

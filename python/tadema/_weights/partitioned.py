@@ -34,12 +34,19 @@ def meshes_of(partitions: Iterable[Partition]) -> list[Any]:
     return list(dict.fromkeys(_mesh(p.group, p.device.type) for p in partitions))
 
 
-def _as_dtensor(partition: Partition, part: Tensor, device: torch.device | None = None) -> Tensor:
-    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+def sharding_of(partition: Partition) -> tuple[Any, ...]:
+    """The mesh and the placements of the flattened parameter."""
+    from torch.distributed.tensor import Shard
 
-    placement = Shard(0) if partition.shape else Replicate()
-    (mesh,), gathered = meshes_of([partition]), partition.gather(part)
-    sharded = distribute_tensor(gathered, mesh, [placement], src_data_rank=None)
+    return _mesh(partition.group, partition.device.type), (Shard(0),)
+
+
+def _as_dtensor(partition: Partition, part: Tensor, device: torch.device | None = None) -> Tensor:
+    from torch.distributed.tensor import Replicate, distribute_tensor
+
+    mesh, by_rows = sharding_of(partition)
+    placements = by_rows if partition.shape else [Replicate()]
+    sharded = distribute_tensor(partition.gather(part), mesh, placements, src_data_rank=None)
     return sharded.to(device or part.device, copy=True)  # a view would keep all of it alive
 
 
