@@ -9,12 +9,14 @@ from functools import partial
 from pathlib import Path
 
 import deepspeed
+import lightning
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
+from lightning.pytorch.strategies import DeepSpeedStrategy
 from safetensors.torch import load_file
 from support import assert_near, assert_same, has_leftovers, oracle_update, to_numpy
 from torch import nn
@@ -22,6 +24,7 @@ from torch import nn
 import tadema
 from tadema import posthoc
 from tadema._torch.ranks import collectives_so_far
+from tadema.integrations import lightning as for_lightning
 from tadema.integrations.transformers import EMACallback
 from tadema.schedules import Constant, PowerFunction
 from tadema_kernels import whole
@@ -95,6 +98,12 @@ class Oracle:
             assert tensor.shape == self.exact[name].shape
             assert_near(tensor, self.exact[name], tolerance)
 
+    def distance(self, net):
+        live = weights(net)
+        names = [name for name, parameter in net.named_parameters() if parameter.requires_grad]
+        gap = sum(np.square(to_numpy(live[name]) - self.exact[name]).sum() for name in names)
+        return np.sqrt(gap / sum(np.square(to_numpy(live[name])).sum() for name in names))
+
     def loss(self):
         net = Net(tie=False).eval()
         net.load_state_dict({name: torch.tensor(value) for name, value in self.exact.items()})
@@ -112,7 +121,7 @@ def trained(steps=3):
 
 
 def every_way_to_update(folder):
-    for way in "before", "zero.Init", "fused", "by hand", "bfloat16", "offload":
+    for way in "before", "zero.Init", "fused", "by hand", "bfloat16", "offload", "background":
         with deepspeed.zero.Init(dtype=torch.float32, enabled=way == "zero.Init"):
             net = Net()
         early = way in ("before", "zero.Init", "fused")
@@ -120,7 +129,8 @@ def every_way_to_update(folder):
         make = partial(tadema.optim.AdamW, ema=ema) if way == "fused" else torch.optim.AdamW
         offload = {"offload_param": {"device": "cpu"}} if way == "offload" else {}
         engine = start(net, make, way == "bfloat16", **offload)
-        ema, oracle = ema or tadema.EMA(net, HALF), Oracle(weights(net))
+        ema = ema or tadema.EMA(net, HALF, background=way == "background")
+        oracle = Oracle(weights(net))
         if way not in ("fused", "by hand"):
             ema.attach(engine.optimizer if early else engine)
         for t in range(3):
@@ -137,6 +147,7 @@ def every_way_to_update(folder):
         assert (net.first.bias.ds_persist, net.first.weight.ds_persist) == (True, False)
         assert ema._average.shadows["first.weight"].shape == (8,)
         oracle.check(ema.shadows)
+        assert_near(ema.distance(), oracle.distance(net), 1e-5)
         exported = ema.averaged_state_dict(full=True)
         assert exported["scale"].dtype == net.scale.dtype
         oracle.check(exported, True, 2**-8 if way == "bfloat16" else 1e-6)
@@ -261,7 +272,7 @@ def the_transformers_callback(folder):
             def on_step_end(self, *args, **kwargs):
                 oracle.step(net)
 
-        net, callback = Net(tie=False), EMACallback(HALF)  # safetensors refuses ties
+        net, callback = Net(tie=False), EMACallback(HALF, evaluate_live=True)
         oracle = Oracle(net.state_dict())
         batches = {"train_micro_batch_size_per_gpu": "auto", "gradient_accumulation_steps": "auto"}
         arguments = transformers.TrainingArguments(
@@ -292,6 +303,8 @@ def the_transformers_callback(folder):
 
     trainer, callback, oracle = fit()
     oracle.check(callback.ema.shadows)
+    (logs,) = [entry for entry in trainer.state.log_history if "loss" in entry]
+    np.testing.assert_allclose(logs["ema_distance"], oracle.distance(trainer.model), 1e-4)
     np.testing.assert_allclose(trainer.evaluate()["eval_loss"], oracle.loss(), 1e-5)
     callback.save_averaged(folder / "average")
     dist.barrier()
@@ -305,6 +318,59 @@ def the_transformers_callback(folder):
     assert_same(gathered(resumed.shadows), gathered(callback.ema.shadows))
 
 
+class StrategyOnTheCPU(DeepSpeedStrategy):
+    """Lightning allows DeepSpeed only on GPUs. This leaves those checks out."""
+
+    root_device = torch.device("cpu", 0)
+
+    def setup_environment(self):
+        self.set_world_ranks()
+
+
+def the_lightning_callback(folder):
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = Net()
+            self.oracle = Oracle(self.net.state_dict())
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW([p for p in self.parameters() if p.requires_grad], 0.05)
+
+        def training_step(self, batch, index):
+            return self.net(batch)["loss"]
+
+        def on_train_batch_end(self, *args):
+            self.oracle.step(self.net)
+
+        def validation_step(self, batch, index):
+            self.log("loss", self.net(X)["loss"])
+
+    def fit(epochs, resume=None):
+        callback, module = for_lightning.EMACallback(HALF), Module()
+        quiet = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            devices=2,
+            strategy=StrategyOnTheCPU(config=config()),
+            max_epochs=epochs,
+            callbacks=[callback],
+            enable_checkpointing=False,
+            **quiet,
+        )
+        loader = torch.utils.data.DataLoader(X[:8], 2)
+        trainer.fit(module, loader, loader, ckpt_path=resume)
+        trainer.save_checkpoint(folder / str(epochs))
+        shadows = {name.removeprefix("net."): s for name, s in callback.ema.shadows.items()}
+        return gathered(shadows), module.oracle, trainer.callback_metrics["loss"]
+
+    shadows, oracle, loss = fit(2)
+    oracle.check(shadows)
+    assert_near(loss, oracle.loss())
+    fit(1)
+    assert_same(fit(2, folder / "1")[0], shadows)
+
+
 SCENARIOS = [
     every_way_to_update,
     evaluating_leaves_training_as_it_was,
@@ -314,6 +380,7 @@ SCENARIOS = [
     a_group_with_snapshots,
     refusals,
     the_transformers_callback,
+    the_lightning_callback,
 ]
 
 

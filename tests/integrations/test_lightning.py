@@ -18,6 +18,7 @@ from support import (
     to_numpy,
 )
 from torch.utils.data import DataLoader
+from watching import count_calls, oracle_distance
 
 import tadema
 from tadema.schedules import Constant
@@ -352,3 +353,57 @@ def test_assigned_settings_take_effect(lit, when):
     lit.trainer(callback, max_epochs=1).fit(module, DATA)
     assert_near(callback.ema.shadows["net.0.weight"], average_of(start, module.stepped))
     assert (callback.schedule, callback.every) == (Constant(0.9), 1)
+
+
+def test_the_decay_and_the_distance_reach_the_logger(lit, monkeypatch):
+    class Logger(lit.pl.loggers.logger.DummyLogger):
+        def log_metrics(self, metrics, step):
+            heard[step] = metrics
+
+    module, callback, heard = lit.Module(), lit.EMACallback(Constant(0.9)), {}
+    trainer = lit.trainer(callback, accumulate_grad_batches=2, log_every_n_steps=3)
+    trainer.logger, distances = Logger(), count_calls(monkeypatch, tadema.EMA, "distance")
+    trainer.fit(module, DATA)
+    assert (list(heard), len(distances)) == ([2, 5], 2)
+    assert heard[5]["ema_decay"] == pytest.approx(0.9)
+    assert heard[5]["ema_distance"] == pytest.approx(oracle_distance(callback.ema, module), 1e-4)
+
+
+def test_live_metrics_come_beside_the_averages_and_change_no_training(lit):
+    class Module(lit.Module):
+        def validation_step(self, batch, index):
+            self.log_dict({"loss": self.training_step(batch, index)})
+
+        test_step = validation_step
+
+    def fit(*callbacks):
+        torch.manual_seed(0)
+        seen, module, other = [], Module(), lit.pl.Callback()
+        other.on_validation_end = lambda trainer, _: seen.append(dict(trainer.callback_metrics))
+        trainer = lit.trainer(*callbacks, other, num_sanity_val_steps=0, enable_checkpointing=False)
+        trainer.fit(module, DataLoader(DATA.dataset, 4, shuffle=True), DATA)
+        return seen + trainer.test(module, DATA, verbose=False)
+
+    plain, averaged = fit(), fit(lit.EMACallback(Constant(0.9)))
+    both = fit(lit.EMACallback(Constant(0.9), evaluate_live=True))
+    for live, average, metrics in zip(plain, averaged, both, strict=True):
+        assert metrics == {"loss": average["loss"], "loss_live": live["loss"]}
+        assert metrics["loss"] != metrics["loss_live"]
+
+
+def test_automatic_passes_resume_exactly_and_are_waited_for(lit, tmp_path):
+    def fit(epochs, resume=None):
+        torch.manual_seed(0)
+        options = {"every": "auto", "exclude": "*.bias", "background": True}
+        module, callback = lit.Module(), lit.EMACallback(Constant(0.9985), **options)  # 1 pass in 7
+        trainer = lit.trainer(callback, max_epochs=epochs, num_sanity_val_steps=0)
+        trainer.fit(module, DATA, DATA, ckpt_path=resume)
+        trainer.save_checkpoint(tmp_path / f"{epochs}.ckpt")
+        return module, dict(callback.ema.shadows)
+
+    module, shadows = fit(3)
+    assert_same(module.evaluated[0], module.stepped[5])
+    assert_same(module.evaluated[-1], shadows["net.0.weight"])
+    assert "net.0.bias" not in shadows
+    fit(1)
+    assert_same(fit(3, tmp_path / "1.ckpt")[1], shadows)

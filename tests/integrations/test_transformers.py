@@ -5,6 +5,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 from support import assert_near, assert_same, clones, oracle_update, to_numpy
+from watching import count_calls, oracle_distance
 
 import tadema
 from tadema.schedules import Constant
@@ -191,3 +192,52 @@ def test_weights_loaded_after_training_are_evaluated(tmp_path, interrupted):
     model.load_state_dict(gpt2(1).state_dict())
     trainer.evaluate()
     assert_same(witness.evaluated[-1], weight(gpt2(1)))
+
+
+def test_the_decay_and_the_distance_are_logged_with_the_loss(tmp_path, monkeypatch):
+    model, callback, heard = gpt2(), EMACallback(Constant(0.9)), []
+    logger = transformers.TrainerCallback()
+    logger.on_log = lambda *_, logs, **__: heard.append(dict(logs))
+    others = EMACallback(Constant(0.5)), EMACallback(log_stats=False)
+    options = {"max_steps": 4, "logging_steps": 2, "save_strategy": "no"}
+    trainer = make_trainer(tmp_path, model, logger, callback, *others, **options)
+    distances = count_calls(monkeypatch, tadema.EMA, "distance")
+    trainer.train()
+    steps = [logs for logs in heard if "ema_decay" in logs]
+    assert len(steps) == 2 == len(distances) / 2
+    assert {key: value for key, value in steps[-1].items() if key.endswith("_decay")} == {
+        "ema_decay": pytest.approx(0.9),
+        "ema2_decay": 0.5,
+    }
+    assert steps[-1]["ema_distance"] == pytest.approx(oracle_distance(callback.ema, model), 1e-4)
+    assert trainer.state.log_history[0] == {**steps[0], "step": 2}
+
+
+def test_live_metrics_come_beside_the_averages_and_change_no_training(tmp_path):
+    options = {"max_steps": 4, "eval_steps": 2, "save_strategy": "no"}
+    callbacks = [], [EMACallback(Constant(0.9))], [EMACallback(Constant(0.9), evaluate_live=True)]
+    trainers = []
+    for each in callbacks:
+        trainers.append(make_trainer(tmp_path, gpt2(), *each, **options))  # this sets the seed
+        trainers[-1].train()
+    plain, averaged, both = (
+        [entry for entry in trainer.state.log_history if "eval_loss" in entry]
+        for trainer in trainers
+    )
+    assert [entry["eval_loss_live"] for entry in both] == [entry["eval_loss"] for entry in plain]
+    assert [entry["eval_loss"] for entry in both] == [entry["eval_loss"] for entry in averaged]
+    assert both[1]["eval_loss"] != both[1]["eval_loss_live"]
+    assert "test_loss_live" not in trainers[2].predict(DATA[:4]).metrics
+
+
+def test_automatic_passes_resume_exactly_and_are_waited_for(tmp_path):
+    options = {"every": "auto", "exclude": "*.bias", "background": True}
+    whole, resumed = (EMACallback(Constant(0.996), **options) for _ in range(2))  # 1 pass in 3
+    witness, steps = Witness(), {"max_steps": 7, "eval_steps": 2}
+    make_trainer(tmp_path / "a", gpt2(), whole, witness, **steps).train()
+    assert_same(witness.evaluated[0], witness.stepped[1])
+    assert not torch.equal(witness.evaluated[1], witness.stepped[3])
+    make_trainer(tmp_path / "b", gpt2(1), resumed, **steps).train(str(tmp_path / "a/checkpoint-4"))
+    assert_same(dict(resumed.ema.shadows), dict(whole.ema.shadows))
+    assert NAME in whole.ema.shadows
+    assert not any(name.endswith(".bias") for name in whole.ema.shadows)

@@ -43,17 +43,22 @@ def _weights(ema: EMA) -> Samples:
     return _sample({n: p for n, p in parameters.items() if p.requires_grad})
 
 
+def _shadows(ema: EMA) -> Samples:
+    ema._average.settle()
+    return _sample(ema._average.shadows)
+
+
 class Fingerprint:
     """Samples of the weights and of their average. Values show a write however it was made."""
 
     def __init__(self, ema: EMA) -> None:
-        self._weights, self._shadows = _weights(ema), _sample(ema._average.shadows)
+        self._weights, self._shadows = _weights(ema), _shadows(ema)
 
     def was_replaced(self, ema: EMA) -> bool:
         """False also if the average was loaded along with the weights, or copied into them."""
         weights = _weights(ema)
         if _same(self._weights, weights):
             return False
-        shadows = _sample(ema._average.shadows)
+        shadows = _shadows(ema)
         is_copy = ema._average.is_whole and _same(shadows, weights)
         return _same(self._shadows, shadows) and not is_copy

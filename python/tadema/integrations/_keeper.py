@@ -1,6 +1,5 @@
 """What the callbacks share: an EMA's life beside a trainer that loads and replaces models."""
 
-import inspect
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,17 +11,29 @@ from torch import Tensor, nn
 
 from tadema_kernels import is_dtensor, local, whole
 
+from .._core.background import wait_for_readers
 from .._core.claim import Claim, Patch, after_each_step, layers_of
 from .._core.clock import Timing
 from .._torch.steps import only_relays
 from ..ema import EMA
 from ..group import EMAGroup
-from ..schedules import Schedule, as_schedule, decay_of, with_decay
+from ..schedules import Schedule, as_schedule, decay_of, weight_at, with_decay
 from ._fingerprint import Fingerprint
 
 TIMING = ("start_after", "every", "sync_every")
 # Methods by which schedule-free and Lookahead optimizers rewrite the weights between steps.
 _REWRITES = ("eval", "train", "backup_and_load_cache", "clear_and_load_backup", "sync_lookahead")
+
+
+def _has_made_a_pass(timing: Timing, step: int) -> bool:
+    if timing.every != "auto":
+        return step >= timing.start_after + timing.every
+    skipped = 0.0
+    for t in range(1, step - timing.start_after + 1):
+        weight, skipped = timing.split(t, skipped, weight_at(timing.schedule, t))
+        if weight:
+            return True
+    return False
 
 
 class Keeper:
@@ -34,7 +45,6 @@ class Keeper:
         self._supplied = isinstance(decay, EMA)
         if self._supplied and options:
             raise TypeError(f"a ready-made EMA has its own options; remove {', '.join(options)}")
-        inspect.signature(EMA).bind(None, decay, **options)  # a misspelt option fails now
         self._decay: Any = None if self._supplied else decay
         self._options = dict(options)
         self._ema = decay if isinstance(decay, EMA) else None
@@ -58,7 +68,8 @@ class Keeper:
         if ema is None:
             if self.model is None:
                 raise RuntimeError(
-                    "there is no EMA yet: no trainer has shown this callback a model"
+                    "there is no EMA yet: no trainer has shown this callback a model. Read `ema` "
+                    "once the trainer is set up, or pass EMACallback a ready-made EMA"
                 )
             ema = self._ema = EMA(self.model, self._decay, **self._options)
             self._averaged, self._fingerprint = self.model, None
@@ -78,6 +89,7 @@ class Keeper:
         """Spawned workers get the same memory, in which each would make every update."""
         average = self._existing and self._existing._average
         if average and average.target is None:
+            average.settle()
             shared = {n: s for n, s in average.shadows.items() if s.is_cpu and local(s).is_shared()}
             if shared:
                 average.replace({name: shadow.clone() for name, shadow in shared.items()})
@@ -135,8 +147,10 @@ class Keeper:
             self.restart()
         self._fingerprint, _ = None, self.ema
 
-    def end_training(self) -> None:
+    def end_training(self, failed: bool = False) -> None:
         self.unfollow()
+        if self._existing is not None and not failed:
+            self._existing._average.settle()  # raises if the last update failed in the background
         if self._fingerprint is None and self._existing is not None:
             with suppress(RuntimeError):  # the run may have ended because its device failed
                 self._fingerprint = Fingerprint(self.ema)
@@ -147,8 +161,7 @@ class Keeper:
 
     def _has_moved(self) -> bool:
         """Until then, the average may hold untrained weights."""
-        every = 1 if self._timing.every == "auto" else self._timing.every
-        return self._is_current() and self.step >= self._timing.start_after + every
+        return self._is_current() and _has_made_a_pass(self._timing, self.step)
 
     def _apply(self, averages: list[EMA]) -> None:
         with ExitStack() as blocks:
@@ -182,6 +195,7 @@ class Keeper:
                     Patch(optimizer, name, self._rewrite)
 
     def _rewrite(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        wait_for_readers()
         with self.live():
             renews = self._fingerprint is not None and self._is_current()
             result = method(*args, **kwargs)

@@ -10,9 +10,7 @@ from typing import TYPE_CHECKING, Any
 from .._core.claim import Patch
 from .._extras import needs_extra
 from ..ema import EMA
-from ..schedules import Schedule
-from ._callback import BaseCallback, keepers_of
-from ._keeper import Keeper
+from ._callback import LIVE, BaseCallback, evaluates_live, keepers_of, same_random_numbers
 from ._spawn import extend_launcher
 
 __all__ = ["EMACallback"]
@@ -40,20 +38,16 @@ else:
 class EMACallback(BaseCallback, _Callback):
     """Keeps an average of the module, and validates, tests and predicts with it.
 
-    Args:
-        decay: As for `tadema.EMA`; or a ready-made EMA.
-        options: The keyword options of `tadema.EMA`.
+    It takes the arguments of `tadema.EMA` less the model, or a ready-made EMA. With `log_stats` it
+    logs the decay and the distance, and with `evaluate_live` the live weights' metrics as well.
     """
 
-    _fitting = False
-    _gathers = True
-
-    def __init__(self, decay: float | Schedule | EMA | None = None, **options: Any) -> None:
-        self._keeper = Keeper(decay, options)
-        self._writes = True
-        self._fit_from: int | None = None  # the EMA's step when the last fit was set up
-        self._began = False
-        self._settled = False  # whether the average is known to belong to the loaded weights
+    _fitting = _began = False
+    _writes = _gathers = True
+    _fit_from: int | None = None  # the EMA's step when the last fit was set up
+    _settled = False  # whether the average is known to belong to the loaded weights
+    _stays_live = False  # during the evaluation that `evaluate_live` adds
+    _global_step = 0  # when the batch began
 
     @property
     def ema(self) -> EMA:
@@ -69,9 +63,14 @@ class EMACallback(BaseCallback, _Callback):
             self._keeper.unshare()
         # With `weights_only`, Lightning saves without calling any callback.
         for owner, around in (trainer, _save_live_weights), (trainer.strategy, _save_averages):
-            if isinstance(earlier := vars(owner).get("save_checkpoint"), Patch):
-                earlier.remove()
-            Patch(owner, "save_checkpoint", partial(around, trainer))
+            _patch_once(owner, "save_checkpoint", partial(around, trainer))
+        if self._evaluates_live:
+            for loop in (
+                trainer.fit_loop.epoch_loop.val_loop,
+                trainer.validate_loop,
+                trainer.test_loop,
+            ):
+                _patch_once(loop, "run", partial(_live_then_averaged, trainer, loop))
         if self._fitting:
             if self._fit_from is not None:
                 self._keeper.release()
@@ -100,16 +99,22 @@ class EMACallback(BaseCallback, _Callback):
 
     def on_train_batch_start(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         self._keeper.follow(trainer.optimizers, at_once=True)
+        self._global_step = trainer.global_step
 
-    def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
         self._keeper.flush()
+        # The distance may take all ranks, and only some of them may have a logger.
+        is_heard = trainer.loggers or trainer.world_size > 1
+        has_stepped = trainer.global_step != self._global_step
+        if is_heard and has_stepped and trainer._logger_connector.should_update_logs:
+            pl_module.log_dict(self._stats(trainer.callbacks), on_step=True, on_epoch=False)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._keeper.end_training()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._keeper.leave()
-        self._keeper.end_training()
+        self._keeper.end_training(failed=True)
 
     def _prepare(self, trainer: Any, pl_module: Any) -> None:
         self._settle(trainer)
@@ -119,7 +124,7 @@ class EMACallback(BaseCallback, _Callback):
 
     def _enter(self, trainer: Any, pl_module: Any) -> None:
         keepers = keepers_of(trainer.callbacks)
-        if keepers[0] is self._keeper:
+        if keepers[0] is self._keeper and not self._stays_live:
             self._keeper.enter(keepers)
 
     def _leave(self, trainer: Any, pl_module: Any) -> None:
@@ -130,6 +135,34 @@ class EMACallback(BaseCallback, _Callback):
     on_validation_start = on_test_start = on_predict_start = _prepare
     on_validation_epoch_start = on_test_epoch_start = on_predict_epoch_start = _enter
     on_validation_end = on_test_end = on_predict_end = _leave
+
+
+def _patch_once(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    if isinstance(earlier := vars(owner).get(name), Patch):
+        earlier.remove()
+    Patch(owner, name, around)
+
+
+def _log_as_live(log: Callable[..., None], name: str, *args: Any, **kwargs: Any) -> None:
+    log(name + LIVE, *args, **kwargs)
+
+
+def _live_then_averaged(trainer: Any, loop: Any, run: Callable[[], Any]) -> Any:
+    """Other callbacks see only the second run, and can then monitor a metric of either."""
+    callbacks = trainer.callbacks
+    # A loop that restarts is finishing the evaluation in which its checkpoint was saved.
+    if trainer.sanity_checking or loop.restarting or not evaluates_live(callbacks):
+        return run()
+    ours = trainer.callbacks = [c for c in callbacks if isinstance(c, EMACallback)]
+    renaming = Patch(trainer.lightning_module, "log", _log_as_live)
+    ours[0]._stays_live = True
+    try:
+        with same_random_numbers():
+            live = run()
+    finally:
+        trainer.callbacks, ours[0]._stays_live = callbacks, False
+        renaming.remove()
+    return [averaged | other for averaged, other in zip(run(), live, strict=True)]
 
 
 def _save_live_weights(trainer: Any, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

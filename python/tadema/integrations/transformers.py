@@ -16,8 +16,7 @@ from .._extras import needs_extra
 from .._torch.zero import gathering_on_save
 from .._weights.checkpoint import encode_schedule
 from ..ema import EMA
-from ..schedules import Schedule
-from ._callback import BaseCallback, keepers_of
+from ._callback import LIVE, BaseCallback, evaluates_live, keepers_of, same_random_numbers
 from ._keeper import TIMING, Keeper
 
 with needs_extra("transformers"):
@@ -80,14 +79,11 @@ def _share_out(checkpoint: str | os.PathLike[str], keepers: list[Keeper]) -> dic
 class EMACallback(BaseCallback, TrainerCallback):
     """Keeps an average of the model, and evaluates and predicts with it.
 
-    Args:
-        decay: As for `tadema.EMA`; or a ready-made EMA.
-        options: The keyword options of `tadema.EMA`.
+    It takes the arguments of `tadema.EMA` less the model, or a ready-made EMA. With `log_stats` it
+    logs the decay and the distance, and with `evaluate_live` the live weights' metrics as well.
     """
 
-    def __init__(self, decay: float | Schedule | EMA | None = None, **options: Any) -> None:
-        self._keeper = Keeper(decay, options)
-        self._trainer: Any = None
+    _trainer: Any = None
 
     @property
     def ema(self) -> EMA:
@@ -106,7 +102,9 @@ class EMACallback(BaseCallback, TrainerCallback):
         """No event comes before an evaluation, or after one that raises, so methods are wrapped."""
         trainer = next(_trainer_frames(), {}).get("self")
         if trainer is None:
-            raise RuntimeError("EMACallback must be called by a transformers.Trainer")
+            raise RuntimeError(
+                "EMACallback must be called by a transformers.Trainer; pass it in `callbacks=`"
+            )
         for keeper in _keepers(trainer):
             keeper.model = trainer.model
         if trainer is not self._trainer:
@@ -114,6 +112,8 @@ class EMACallback(BaseCallback, TrainerCallback):
             for name, wrapper in (
                 ("evaluate", self._averaged),
                 ("predict", self._averaged),
+                ("evaluation_loop", self._with_live),
+                ("log", self._with_stats),
                 ("save_model", self._with_state),
                 ("train", self._training),
             ):
@@ -145,11 +145,38 @@ class EMACallback(BaseCallback, TrainerCallback):
             finally:
                 self._keeper.leave()
 
+    def _with_live(self, trainer: Any, loop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Both sets of metrics make one evaluation, for the loggers and for other callbacks."""
+        callbacks = trainer.callback_handler.callbacks
+        is_first = keepers_of(callbacks)[:1] == [self._keeper]
+        if (
+            not (is_first and evaluates_live(callbacks))
+            or kwargs.get("description") == "Prediction"
+        ):
+            return loop(*args, **kwargs)
+        with _live(trainer), same_random_numbers():
+            live = loop(*args, **kwargs).metrics
+        output = loop(*args, **kwargs)
+        output.metrics.update(
+            {k + LIVE: v for k, v in live.items() if not k.endswith("_preparation_time")}
+        )
+        return output
+
+    def _with_stats(
+        self, trainer: Any, log: Callable[..., Any], logs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """`on_log` would be too late, as the loggers come first among the callbacks."""
+        # Only the trainer's own log of a step is sure to be made on every rank.
+        if trainer.control.should_log and "loss" in logs and self._serves(trainer):
+            stats = self._stats(trainer.callback_handler.callbacks)
+            logs.update({name: float(value) for name, value in stats.items()})
+        return log(logs, *args, **kwargs)
+
     def _training(self, trainer: Any, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
             return train(*args, **kwargs)
         except BaseException:
-            self._keeper.end_training()
+            self._keeper.end_training(failed=True)
             raise
 
     def _with_state(
@@ -186,7 +213,10 @@ class EMACallback(BaseCallback, TrainerCallback):
         if checkpoint:
             self._load(checkpoint, to_train=True)
         elif state.global_step:
-            raise RuntimeError("the trainer has resumed, but EMACallback cannot tell from where")
+            raise RuntimeError(
+                "the trainer has resumed, but EMACallback cannot tell from where; pass the folder "
+                "as trainer.train(resume_from_checkpoint=...)"
+            )
         self._keeper.begin_training()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
