@@ -28,7 +28,7 @@ def _checkpoints(average) -> Operations:
 
 
 def _batches(model: nn.Module) -> list[torch.Tensor]:
-    return list(torch.randn(2, 4, 3, 64, 64, device=next(model.parameters()).device))
+    return list(torch.randn(4, 8, 3, 64, 64, device=next(model.parameters()).device))
 
 
 def of_tadema(model: nn.Module, other: nn.Module) -> Operations:
