@@ -35,7 +35,7 @@ def subject(request):
     return Subject(request.param, request.config.getoption("--device"))
 
 
-@pytest.fixture(params=[1, 2], ids="{} threads".format)
+@pytest.fixture(params=[1, 2], ids="{}_threads".format)
 def threads(request, device):
     if device == "cuda" and request.param == 1:
         pytest.skip("the GPU does the work")

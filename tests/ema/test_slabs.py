@@ -8,6 +8,7 @@ from torch import nn
 
 import tadema
 from tadema._core import slabs
+from tadema._core.memory import holds
 
 
 @pytest.fixture(autouse=True)
@@ -56,3 +57,15 @@ def test_later_and_nested_blocks_restore_exactly(dtype):
             assert torch.equal(model.weight, inner)
         assert torch.equal(model.weight, live)
         model.to(dtype)
+
+
+@pytest.mark.parametrize("size", [1 << 14, (1 << 14) + 1])
+def test_large_tensors_are_compared_by_their_values(size):
+    one = torch.zeros(size)
+    one[0] = torch.nan
+    other = one.clone()
+    assert holds(one, other)
+    other[-1] = -0.0
+    assert holds(one, other)
+    other[-1] = 1
+    assert not holds(one, other)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import compress, count
 from operator import attrgetter
 from typing import Any
@@ -16,6 +17,7 @@ from .slabs import HUGE_PAGE, ask_for_huge_pages, carve
 Device = torch.device | str | int | None
 _PLAIN = frozenset({Tensor, nn.Parameter})
 _LARGE = HUGE_PAGE // 2  # elements; in fp32, enough to hold a whole huge page wherever they start
+_WORTH_WORDS = 1 << 14  # elements; torch compares one at a time, so wider ones are quicker
 _dtype = attrgetter("dtype")
 
 
@@ -121,4 +123,8 @@ def holds(tensor: Tensor, values: Tensor) -> bool:
     if own.shape != other.shape or own.is_meta:
         return False
     other = other.to(own)
+    if own.is_cpu and own.numel() >= _WORTH_WORDS:
+        with suppress(RuntimeError):  # it has gaps, or an odd size or offset
+            if torch.equal(*[t.detach().view(-1).view(torch.int64) for t in (own, other)]):
+                return True
     return torch.equal(own, other) or bool(((own == other) | (own != own) & (other != other)).all())

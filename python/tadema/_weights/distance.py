@@ -12,7 +12,7 @@ from tadema_kernels import local, pieces, sharding, tensors_in
 from .._core.average import Average, Pairs
 from .partitioned import sharding_of
 
-_CPU_BATCH, _ACCELERATOR_BATCH = 1 << 18, 1 << 23  # elements whose differences exist at a time
+_CPU_BATCH, _ACCELERATOR_BATCH = 1 << 19, 1 << 23  # elements whose differences exist at a time
 
 
 def _batches(pairs: list[tuple[Tensor, Tensor]], limit: int) -> Iterator[list[Any]]:

@@ -4,15 +4,15 @@ import weakref
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
-from tadema_kernels import COPY, Link, Rate, Table, is_dtensor, local, sharded_like
+from tadema_kernels import COPY, Link, Rate, Table, is_dtensor, is_strided
 
 from .._core.average import Average, name_label
 from .._core.memory import address, holds, is_borrowed
 from .._model.pairing import listed, pair_by_name
 from .._model.tensors import ModelLink, ModelTensors
+from .copier import Copier
 
 
 class _Built(NamedTuple):
@@ -85,18 +85,30 @@ class Receiver(Link[_Built]):
         built.model.forget_derived()
 
 
-@torch.no_grad()
+def _is_plain(tensor: Tensor) -> bool:
+    """Packed weights mean nothing without the state that is kept beside them."""
+    is_ordinary = type(tensor) in (Tensor, nn.Parameter) or is_dtensor(tensor)
+    return is_ordinary and is_strided(tensor) and not tensor.is_meta
+
+
+def _lacks(tensor: Tensor, source: Tensor) -> bool:
+    """Whether it can take the values of `source`, and may not have them yet."""
+    if not (_is_plain(tensor) and _is_plain(source) and tensor.shape == source.shape):
+        return False
+    are_real = tensor.is_floating_point() and source.is_floating_point()
+    if not (are_real or tensor.dtype == source.dtype) or address(tensor) == address(source):
+        return False
+    return is_dtensor(source) or not (is_borrowed(tensor.detach()) and holds(tensor, source))
+
+
 def copy_frozen(average: Average, live: ModelTensors, other: ModelTensors) -> None:
     """A weight that has never trained is its own average, so another model must have it too."""
-    for place in average.selection.match(average.shadows, live, "the model")[1]:
-        source = live.tensor(place)
-        for name in filter(other.index.__contains__, live.names_of(place)):
-            tensor = other.tensor(other.index[name])
-            # Packed weights mean nothing without the state that is kept beside them.
-            is_plain = all(
-                type(t) in (Tensor, nn.Parameter) or is_dtensor(t) for t in (source, tensor)
-            )
-            if is_plain and tensor.shape == source.shape and not (tensor.is_meta or source.is_meta):
-                values = sharded_like(source, tensor)
-                if address(tensor) != address(source) and not holds(tensor, values):
-                    local(tensor).copy_(local(values))
+    writes = [
+        (tensor, source, name)
+        for place in average.selection.match(average.shadows, live, "the model")[1]
+        for name in filter(other.index.__contains__, live.names_of(place))
+        if _lacks(tensor := other.tensor(other.index[name]), source := live.tensor(place))
+    ]
+    if writes:
+        columns: Any = zip(*writes, strict=True)
+        Copier(average.backend, "the destination", "the model").prepare(*columns)()
