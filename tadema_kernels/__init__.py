@@ -13,6 +13,8 @@ from . import reference
 from .backends import choice as choice
 from .backends import staging as staging
 from .backends.choice import available_backends
+from .backends.foreach import heal as heal
+from .backends.foreach import not_finite as not_finite
 from .checks import FLOATS as FLOATS
 from .checks import check_capturable as check_capturable
 from .checks import check_pair as check_pair
@@ -29,6 +31,9 @@ from .dtensor import whole as whole
 from .functional import ema_update_, tadema_update_
 from .link import Guard as Guard
 from .link import Link as Link
+from .places import has_memory as has_memory
+from .places import is_traced as is_traced
+from .places import place as place
 from .rate import COPY as COPY
 from .rate import MAX_SHADOWS as MAX_SHADOWS
 from .rate import Rate as Rate

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.cuda import is_current_stream_capturing, is_initialized
 
 from .dtensor import local, sharding
+from .places import has_memory, place
 
 # Gives the words for a tensor from its entry's index and whether it is the one written.
 Label = Callable[[int, bool], str]
@@ -17,6 +18,7 @@ _INTEGERS |= {torch.uint8, torch.uint16, torch.uint32, torch.uint64}
 _COMPLEX = {torch.complex32, torch.complex64, torch.complex128}
 FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 KERNEL_DTYPES = frozenset({*FLOATS, *_COMPLEX, *_INTEGERS})
+_LEAVE_OUT = "leave it out, in an EMA with exclude="
 
 
 def list_label(index: int, written: bool) -> str:
@@ -46,28 +48,21 @@ def check_tensor(tensor: Any, name: str, lenient: bool = False) -> None:
     if torch.nn.parameter.is_lazy(tensor):
         raise ValueError(f"{name} is lazy and has no values yet; run one forward pass first")
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not lenient:
-        raise TypeError(f"{name} is a {type(tensor).__name__}, whose memory tadema cannot reach")
+        kind = type(tensor).__name__
+        raise TypeError(f"{name} is a {kind}, whose memory tadema cannot reach; {_LEAVE_OUT}")
     if tensor.is_meta:
         raise ValueError(
             f"{name} is on the meta device and has no values; load or initialise it first"
         )
     if not is_opaque(tensor):
-        if tensor.numel() and not _has_memory(tensor):
+        if not has_memory(tensor):
             raise ValueError(f"{name} has no memory behind it; its storage may have been freed")
     elif not lenient:
         kind = "nested" if tensor.is_nested else "quantized" if tensor.is_quantized else "sparse"
         raise TypeError(
-            f"{name} is a {kind} tensor ({tensor.layout}); tadema takes only dense ones"
+            f"{name} is a {kind} tensor ({tensor.layout}), and tadema takes only dense ones; "
+            f"{_LEAVE_OUT}"
         )
-
-
-def _has_memory(tensor: Tensor) -> bool:
-    """Asks torch, which refuses a view past its storage. So it needs no extension."""
-    try:
-        tensor.detach().as_strided(tensor.shape, tensor.stride())
-        return tensor.untyped_storage().data_ptr() != 0
-    except RuntimeError:  # also functorch's wrappers, and other tensors without a storage
-        return False
 
 
 def _check_not_expanded(tensor: Tensor, name: str) -> bool:
@@ -76,20 +71,31 @@ def _check_not_expanded(tensor: Tensor, name: str) -> bool:
     for step, n in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if n > 1 and step < covered and tensor.numel():
             if name:
-                raise ValueError(f"{name} overlaps itself, as an expanded tensor does")
+                raise ValueError(f"{name} overlaps itself, as an expanded tensor does; clone it")
             return False
         covered += (n - 1) * step
     return covered == tensor.numel()
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether its elements fill a range of memory, each once, in any order of dimensions."""
+    return tensor.is_contiguous() or _check_not_expanded(tensor, "")
 
 
 def _check_dtypes(shadow: Tensor, param: Tensor, names: list[str], copying: bool) -> None:
     for tensor, name, float8_ok in zip((shadow, param), names, (copying, True), strict=True):
         is_float8 = str(tensor.dtype).startswith("torch.float8")
         if tensor.dtype not in KERNEL_DTYPES and not (is_float8 and float8_ok):
-            raise TypeError(f"{name} has dtype {tensor.dtype}, which cannot hold an average")
+            raise TypeError(
+                f"{name} has dtype {tensor.dtype}, which cannot hold an average; {_LEAVE_OUT}"
+            )
     real = shadow.is_floating_point() and param.is_floating_point()
     if not (real or (shadow.is_complex() and param.is_complex()) or shadow.dtype == param.dtype):
         raise TypeError(f"{names[0]} has dtype {shadow.dtype}, but {names[1]} has {param.dtype}")
+
+
+def _long_strides(tensor: Tensor) -> list[int]:
+    return [step for step, n in zip(tensor.stride(), tensor.shape, strict=True) if n != 1]
 
 
 def check_overlaps(
@@ -101,16 +107,17 @@ def check_overlaps(
     """
     extents, covered = [], set()
     for i, (shadow, param) in pairs.items():
-        dense = _check_not_expanded(shadow, label(i, True)), _check_not_expanded(param, "")
-        places = [(t.data_ptr(), t.squeeze().stride(), t.dtype) for t in (shadow, param)]
+        dense = _check_not_expanded(shadow, label(i, True)), is_dense(param)
+        places = [(*place(t), _long_strides(t), t.dtype) for t in (shadow, param)]
         for tensor, written in ((shadow, True), (param, False)):
             if dense[not written] and tensor.numel() and places[0] != places[1]:
-                begin, shift = tensor.data_ptr(), places[1][0] - places[0][0]
-                extents.append((str(tensor.device), begin, -tensor.nbytes, i, written, shift))
-    furthest: dict[tuple[str, bool], tuple[int, int, int]] = {}
-    for device, begin, minus_size, i, written, shift in sorted(extents):
+                space, begin = places[not written][:2]
+                shift = str(places[1][0]), places[1][1] - places[0][1]
+                extents.append((str(space), begin, -tensor.nbytes, i, written, shift))
+    furthest: dict[tuple[str, bool], tuple[int, int, object]] = {}
+    for space, begin, minus_size, i, written, shift in sorted(extents):
         for other_written in (True, False) if written else (True,):
-            end, other, other_shift = furthest.get((device, other_written), (0, 0, 0))
+            end, other, other_shift = furthest.get((space, other_written), (0, 0, 0))
             is_inside = written and other_written and begin - minus_size <= end
             if lenient and is_inside and shift == other_shift:
                 covered.add(i)
@@ -119,8 +126,8 @@ def check_overlaps(
                     f"{label(i, written)} shares memory with {label(other, other_written)}; "
                     "each shadow needs memory of its own, so list tied tensors once"
                 )
-        if begin - minus_size > furthest.get((device, written), (0,))[0]:
-            furthest[device, written] = begin - minus_size, i, shift
+        if begin - minus_size > furthest.get((space, written), (0,))[0]:
+            furthest[space, written] = begin - minus_size, i, shift
     return covered
 
 
@@ -145,7 +152,8 @@ def check_sharded_alike(one: Any, other: Any, one_name: str, other_name: str) ->
     if isinstance(one, Tensor) and isinstance(other, Tensor) and sharding(one) != sharding(other):
         first, second = (sharding(tensor) or "a plain tensor" for tensor in (one, other))
         raise ValueError(
-            f"{one_name} and {other_name} are not sharded alike: {first}, and {second}"
+            f"{one_name} and {other_name} are not sharded alike: {first}, and {second}; "
+            "redistribute one of them"
         )
 
 

@@ -66,7 +66,7 @@ def _check_sharding(table: "Table", entry: Entry) -> None:
 
 
 def _check_backend(table: "Table", entry: Entry) -> None:
-    """A back end that was asked for by name runs or raises. Two devices are no kernel's job."""
+    """A kernel that was asked for by name runs or raises. Two devices are no kernel's job."""
     if entry.grad is None and any(t.device != entry.param.device for t in entry.shadows):
         return
     for tensor, written in (*((s, True) for s in entry.shadows), (entry.param, False)):
@@ -102,7 +102,7 @@ class Leftovers:
         for k in range(len(direct[0].shadows)) if direct else ():
             pairs = {e.index: (local(e.shadows[k]), local(e.param)) for e in direct}
             self._covered |= checks.check_overlaps(pairs, table.label, table.lenient)
-        for entry in entries if table.backend not in (None, "reference") else ():
+        for entry in entries if table.backend in choice.KERNELS else ():
             _check_backend(table, entry)
         return True
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain
-from operator import is_not
+from itertools import chain, repeat
+from operator import is_, is_not
 from typing import Any, Generic, TypeVar
 
 from .backends.choice import native_module
 
 T = TypeVar("T")
+_flatten = chain.from_iterable
 
 
 class Link(Generic[T]):
@@ -47,6 +48,31 @@ def _differs(container: Any, keys_only: bool, before: list[Any]) -> bool:
     return any(is_not(a, b) and not (type(a) is str and a == b) for a, b in zip(now, before))  # noqa: B905
 
 
+class _Contents:
+    """csrc/guard.cpp, for where that is not built. It has no loop in Python."""
+
+    def __init__(self, exact: list[Any], keys_only: list[Any]) -> None:
+        containers = exact + keys_only
+        self._empty = [container for container in containers if not container]
+        self._filled = list(filter(None, containers))
+        self._lengths = list(map(len, self._filled))
+        self._keys = list(_flatten(self._filled))
+        # These views follow their dicts.
+        self._exact = [dict.values(c) for c in exact if c and isinstance(c, dict)]
+        self._free = [dict.values(c) for c in keys_only if c and isinstance(c, dict)]
+        self._values = list(_flatten(self._exact))
+        self._unset = [value is None for value in _flatten(self._free)]
+
+    def differ(self) -> bool:
+        return (
+            any(self._empty)
+            or list(map(len, self._filled)) != self._lengths
+            or any(map(is_not, _flatten(self._filled), self._keys))
+            or any(map(is_not, _flatten(self._exact), self._values))
+            or list(map(is_, _flatten(self._free), repeat(None))) != self._unset
+        )
+
+
 class Guard:
     """Holds while some dicts and lists keep the same objects, and no alarm returns True.
 
@@ -63,13 +89,15 @@ class Guard:
         self.capsules: tuple[object, ...] = ()
         self._kept: list[Any] = [exact, keys_only]
         kinds = {*map(type, exact), *map(type, keys_only)}
-        if self.native and all(issubclass(kind, dict | list) for kind in kinds):
+        if not all(issubclass(kind, dict | list) for kind in kinds):
+            for containers, mode in ((exact, False), (keys_only, True)):
+                self.alarms += [partial(_differs, c, mode, _contents(c, mode)) for c in containers]
+        elif self.native:
             capsule, contents = self.native.make_guard(exact, keys_only)
             self.capsules = (capsule,)
             self._kept.append(contents)
-            return
-        for containers, mode in ((exact, False), (keys_only, True)):
-            self.alarms += [partial(_differs, c, mode, _contents(c, mode)) for c in containers]
+        elif kinds:
+            self.alarms.append(_Contents(exact, keys_only).differ)
 
     def check(self, loose: Any = ()) -> bool:
         for alarm in self.alarms:

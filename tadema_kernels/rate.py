@@ -12,6 +12,7 @@ from .scalars import Math, Scalar, checked_number, math_for, where
 WORD = 0xFFFFFFFF
 MAX_SHADOWS = 16
 DITHER_BELOW = 1 / 16  # the weights at which an fp32 sum needs a dither
+HAVE_FLOAT64 = frozenset({"cpu", "cuda"})  # for any other device, the host works on single numbers
 _LAYOUTS = [struct.Struct(f"=IIq56x{count}d") for count in range(MAX_SHADOWS + 1)]
 _DEVICE_FIELDS = struct.Struct("=QqQqddd")  # what the 56 bytes hold
 _SCALAR_TYPES = {torch.float64: 0, torch.float32: 1, torch.int64: 2, torch.int32: 3}
@@ -44,7 +45,7 @@ def scramble(x: Scalar) -> Scalar:
     return x ^ x >> 16
 
 
-def _dither_at(turn: Scalar) -> Scalar:
+def dither_at(turn: Scalar) -> Scalar:
     """Dither::fraction_at in csrc/element.h."""
     signed = ((turn & WORD) * 0x9E3779B1 + 2**31 & WORD) - 2**31
     return (signed >> 9 | 1) * 2.0**-23
@@ -61,6 +62,8 @@ def readable(scalar: Tensor | None, device: torch.device) -> Tensor | None:
     if scalar is None or (scalar.device == device and scalar.dtype in _SCALAR_TYPES):
         return scalar
     dtype = scalar.dtype if scalar.dtype in _SCALAR_TYPES else torch.float64
+    if scalar.device.type not in HAVE_FLOAT64:
+        scalar = scalar.cpu()
     # A copy to the host must have arrived before the CPU kernel reads it.
     return scalar.to(device, dtype, non_blocking=device.type == "cuda")
 
@@ -123,8 +126,26 @@ class Rate:
         weights, salt = self.weights[columns], self.salt ^ scramble(salt)
         return Rate(weights, self.step, self.seed, decay, self.device_step, self.tanh, salt)
 
+    def settled(self) -> "Rate":
+        """For one column: the same rate in plain numbers, unless it is in CUDA tensors.
+
+        Other devices may lack the float64 that it would take to work the weight out there.
+        """
+        scalars = [scalar for scalar in (self.decay, self.device_step) if scalar is not None]
+        if not scalars or any(scalar.is_cuda for scalar in scalars):
+            return self
+        weight, step = self._weight_and_step(torch.device("cpu"))
+        return Rate((float(weight),), int(step), self.seed, salt=self.salt)
+
     def resolve(self, device: torch.device) -> Blend:
         """For one column."""
+        rate = self if device.type in HAVE_FLOAT64 else self.settled()
+        weight, step = rate._weight_and_step(device)
+        key = scramble(scramble((self.seed ^ self.salt) & WORD) ^ step & WORD)
+        dither = dither_at((self.seed & WORD) + (step & WORD))
+        return Blend(weight, key, dither * (weight < DITHER_BELOW))
+
+    def _weight_and_step(self, device: torch.device) -> tuple[Scalar, Scalar]:
         weight: Scalar = self.weights[0] if self.weights else 0.0
         step: Scalar = self.step
         if (decay := readable(self.decay, device)) is not None:
@@ -136,9 +157,7 @@ class Rate:
                 weight = where(t >= 1, self.tanh._weight(t, math_for(t)), 0)
             weight = where((t >= 0) & (t < 2.0**63), weight + torch.zeros_like(t), 0)
             step = t.long()
-        key = scramble(scramble((self.seed ^ self.salt) & WORD) ^ step & WORD)
-        dither = _dither_at((self.seed & WORD) + (step & WORD))
-        return Blend(weight, key, dither * (weight < DITHER_BELOW))
+        return weight, step
 
 
 COPY = Rate((1.0,))

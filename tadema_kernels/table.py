@@ -5,11 +5,13 @@ from itertools import chain, compress, repeat
 from operator import is_not, not_
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.cuda import is_current_stream_capturing, is_initialized
 
 from .backends import choice
+from .backends.foreach import Lists
 from .backends.launchers import Launcher, Rows
 from .checks import Label as Label
 from .checks import check_capturable, list_label
@@ -71,10 +73,10 @@ class Table:
         lenient: bool = False,
     ) -> None:
         # A named kernel would refuse the copies between devices that loading and backups need.
-        self.backend = None if copying and backend != "reference" else backend
+        self.backend = None if copying and backend in choice.KERNELS else backend
         self.label, self.copied = label, copied or bytes(len(params))
         self.copying, self.lenient = copying, lenient
-        self._width, self._loose, self._owned = len(shadows), loose, owned
+        self.width, self.loose, self._owned = len(shadows), loose, owned
         self._held: tuple[Column, ...] = () if loose else (*shadows, params)
         given: Any = (*shadows, params) if loose else ()
         self.owners, self._order = b"", None
@@ -98,6 +100,9 @@ class Table:
             roots = [*compress(bases, sealed), *compress(written, map(not_, sealed))]
             written = tuple(dict(zip(map(id, roots), roots, strict=True)).values())
         indices = self._read(given, sealed)
+        self.lists: Lists | None = None
+        if indices and self.backend in (None, "foreach"):
+            indices = self._make_lists(given, sealed, indices)
         self._note_written(tensors_in(written))
         self.leftovers = (
             Leftovers(self, indices, self._entries(given, indices)) if indices else None
@@ -110,33 +115,58 @@ class Table:
     def _given(self, loose: Any) -> tuple[Column, ...]:
         """The columns that are not held: the caller's pair, or the entries' gradients."""
         if self._order is None:
-            return loose if self._loose else ()
+            return loose if self.loose else ()
         return (tuple(map((*loose[0], None).__getitem__, self._order)),)
 
     def _read(self, given: tuple[Column, ...], sealed: bytes) -> Sequence[int]:
         """Makes the launchers, and returns the entries that none of them takes."""
         everything = range(len(self.copied))
         self._table, self._sharded = None, True
-        if self.backend == "reference" or not self._native:
+        if self.backend in ("foreach", "reference") or not self._native:
             return everything
         actions = self.copied
         reading = self._native.make_table(
-            self._held, given, self._width, actions, self.owners, sealed
+            self._held, given, self.width, actions, self.owners, sealed
         )
         self._sharded = reading[-1]
         if self._sharded or self.lenient:  # the native code sees only each rank's own part
             apart = [entry.index for entry in self._entries(given, everything) if entry.is_apart()]
-            self._specs = specs(given) if self._sharded and self._loose else None
+            self._specs = specs(given) if self._sharded and self.loose else None
             if apart:
                 actions = bytearray(actions)  # type: ignore[assignment]
                 for i in apart:
                     actions[i] = _LEAVE_TO_PYTHON  # type: ignore[index]
-                arguments = (self._held, given, self._width, bytes(actions), self.owners, sealed)
+                arguments = (self._held, given, self.width, bytes(actions), self.owners, sealed)
                 reading = self._native.make_table(*arguments)
         if self._adopt(reading):
             return reading[3]  # type: ignore[no-any-return]
         self._table, self.launchers = None, []
         return everything
+
+    def _make_lists(
+        self, given: tuple[Column, ...], sealed: bytes, indices: Sequence[int]
+    ) -> Sequence[int]:
+        """Gives the foreach back end what no kernel can run, and returns the entries left."""
+
+        def wanted(device: torch.device) -> bool:
+            return self._table is None or choice.choose(None, device) == "foreach"
+
+        entries = self._entries(given, indices)
+        if not any(wanted(e.param.device) for e in entries if isinstance(e.param, Tensor)):
+            return indices
+        if self._table is not None and not self.launchers:  # no tensor needs a second check
+            self._table, indices = None, range(len(self.copied))
+            entries = self._entries(given, indices)
+        lists = Lists(self, entries, self._held or given, sealed, wanted)
+        if not lists.indices:
+            return indices
+        self.lists = lists
+        if self._table is None:
+            self._sharded = lists.unwraps
+            self._specs = specs(given) if self._sharded and self.loose else None
+        if self.owners:
+            lists.check_grads(self, given[0])
+        return sorted({*indices} - {*lists.indices})
 
     def _adopt(self, reading: tuple[Any, ...]) -> bool:
         """Takes up the tensors' addresses. False if no kernel runs on one of their devices."""
@@ -151,7 +181,7 @@ class Table:
             launchers.append(launcher(module, rows))
         self._table, self._kept, self.launchers = reading[0], reading[1], launchers
         if self._held and not self._owned:  # a cell may stand for a new tensor
-            self._note_written(tensors_in(sum(self._held[: self._width], ())))
+            self._note_written(tensors_in(sum(self._held[: self.width], ())))
         return True
 
     def _note_written(self, shadows: Sequence[Any]) -> None:
@@ -163,7 +193,7 @@ class Table:
     def _entries(self, loose: tuple[Column, ...], indices: Sequence[int]) -> list[Entry]:
         picked = [[column[i] for i in indices] for column in (*self._held, *loose)]
         columns = [*map(tensors_in, picked[: len(self._held)]), *picked[len(self._held) :]]
-        width, steps = self._width, bool(self.owners)
+        width, steps = self.width, bool(self.owners)
         return [
             Entry(i, cells[:width], cells[width], (), None)
             if not steps
@@ -182,7 +212,7 @@ class Table:
         for alarm in self._alarms:
             if alarm():
                 return False
-        if loose and not self._loose:
+        if loose and not self.loose:
             if self._order is not None and len(loose[0]) != self._grad_count:
                 return False
             loose = self._given(loose)
@@ -192,11 +222,14 @@ class Table:
                 return False
         if self._specs is not None and self._specs != specs(loose):
             return False
-        if self.leftovers is None:
+        if self.leftovers is None and self.lists is None:
             return self._table is not None or not any(loose)
-        if any(len(column) != len(self.copied) for column in loose):
+        if loose and any(len(column) != len(self.copied) for column in loose):
             return False
-        return self.leftovers.check(self, self._entries(loose, self.leftovers.indices))
+        if self.lists is not None and not self.lists.check(self, loose):
+            return False
+        leftovers = self.leftovers
+        return leftovers is None or leftovers.check(self, self._entries(loose, leftovers.indices))
 
     def launch(self, rate: Rate, loose: tuple[Column, ...] = (), step: Step | None = None) -> None:
         """Steps and updates every entry. It must just have been built or checked."""
@@ -207,14 +240,16 @@ class Table:
                 for shadow in entry.shadows:
                     check_capturable(shadow, self.label(entry.index, True))
         if rate.writes:
-            written: Any = loose[0] if self._loose else self._written
-            if self._loose and self._sharded:
+            written: Any = loose[0] if self.loose else self._written
+            if self.loose and self._sharded:
                 written += tuple(map(local, written))
             increment_version(written)
         elif step is None:
             return
         for launcher in self.launchers:
             launcher(rate, step, capturing)
+        if self.lists is not None:
+            self.lists.run(self._given(loose), rate, step, capturing)
         if self.leftovers is not None:
             entries = self._entries(self._given(loose), self.leftovers.indices)
             self.leftovers.run(self, entries, rate, step)

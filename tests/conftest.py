@@ -95,7 +95,9 @@ def kernel(request, monkeypatch):
     return make_engine(request.param, monkeypatch)
 
 
-@pytest.fixture(params=[*KERNELS, "reference", on_gpu("reference-gpu")])
+@pytest.fixture(
+    params=[*KERNELS, "foreach", "reference", *map(on_gpu, ["foreach-gpu", "reference-gpu"])]
+)
 def engine(request, monkeypatch):
     """Each back end, the reference included."""
     return make_engine(request.param, monkeypatch)

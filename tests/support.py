@@ -15,6 +15,8 @@ from torch import nn
 ROOT = Path(__file__).parents[1]
 FLOATS = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 HALVES = FLOATS[2:]
+# The foreach back end makes up for rounding once in 61 updates, half an ulp for each of them.
+CATCH_UP_ULPS = 32
 
 
 def to_numpy(tensor):

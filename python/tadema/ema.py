@@ -16,6 +16,7 @@ from ._core.average import Average, Pairs, refuse_under_graph
 from ._core.background import wait_for_readers
 from ._core.clock import Clock, Every, Timing
 from ._core.engine import Engine, refuse_inside_applied
+from ._core.healing import heal_before_reading
 from ._core.memory import Device, checked_device
 from ._core.settings import ONE, ZERO, Timed, Unsaid, schedule_for
 from ._core.sharded import ShardedAverage
@@ -153,6 +154,7 @@ class EMA(Timed):
         """Before the start the average is the live model, which is copied only when needed."""
         average, start = self._average, self._clock.timing.start_after
         average.settle()
+        heal_before_reading(average)
         if start and self._clock.lazy and self.step < start and not self._block():
             link = self._engine.link_of(average.source or self._model)[1]
             link.current().parts[0].launch(COPY)

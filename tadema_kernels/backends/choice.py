@@ -9,7 +9,8 @@ import torch
 
 from .launchers import CpuLauncher, GpuLauncher, Launcher
 
-NAMES = ("cpu", "cuda", "triton", "reference")
+KERNELS = ("cpu", "cuda", "triton")
+NAMES = (*KERNELS, "foreach", "reference")
 _INTERFACE = 6  # kInterfaceVersion in csrc/row.h
 _REINSTALL = "then reinstall with `pip install --force-reinstall --no-deps --no-cache-dir -v .`"
 
@@ -31,10 +32,12 @@ def _extension(name: str, what: str, remedy: str) -> Any:
 
 
 def _load_cuda(device: torch.device) -> Any:
+    if torch.version.hip:  # which calls AMD's cards "cuda" too
+        return "this torch is built for AMD's cards, which get the Triton kernel"
     module = _extension("_cuda", "the CUDA kernel", "put nvcc on PATH or set CUDA_HOME")
     if isinstance(module, str):
         return module
-    if not torch.cuda.is_available() or torch.version.hip:
+    if not torch.cuda.is_available():
         return "the CUDA kernel is built, but torch sees no NVIDIA GPU"
     try:
         if device.type == "cuda":
@@ -50,8 +53,8 @@ def _load_triton() -> Any:
         module = importlib.import_module(".triton", __package__)
     except ImportError as error:
         return f"Triton does not import ({error}); `pip install triton`"
-    if not module.INTERPRETED and (not torch.cuda.is_available() or torch.version.hip):
-        return "torch sees no NVIDIA GPU; TRITON_INTERPRET=1 runs the kernel on the CPU, slowly"
+    if not module.INTERPRETED and not torch.cuda.is_available():
+        return "torch sees no GPU; TRITON_INTERPRET=1 runs the kernel on the CPU, slowly"
     return module
 
 
@@ -84,7 +87,7 @@ def home_device(name: str) -> torch.device:
 
 def why_missing(name: str) -> str | None:
     """Why the back end cannot run here and how to get it, or None if it can."""
-    module = None if name == "reference" else _module_or_reason(name, home_device(name))
+    module = _module_or_reason(name, home_device(name)) if name in KERNELS else None
     return module if isinstance(module, str) else None
 
 
@@ -94,7 +97,8 @@ def describe(name: str) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     if name != "cpu":
-        return "plain PyTorch" if name == "reference" else "Triton's interpreter"
+        in_torch = {"foreach": "PyTorch's list operators", "reference": "plain PyTorch"}
+        return in_torch.get(name, "Triton's interpreter")
     native = _native_or_reason()
     threads = f"{torch.get_num_threads()} threads" if native.THREADED else "1 thread (no OpenMP)"
     return f"{('portable code', 'AVX2', 'AVX-512')[native.BEST_ISA]}, {threads}"
@@ -118,7 +122,9 @@ def _required(name: str, module: Any) -> Any:
 
 @functools.cache
 def _warn_once(reason: str) -> None:
-    warnings.warn(f"tadema is using its slow pure-PyTorch reference: {reason}", stacklevel=2)
+    warnings.warn(
+        f"tadema is using its foreach back end, as no kernel runs: {reason}", stacklevel=2
+    )
 
 
 @functools.cache
@@ -135,26 +141,26 @@ def table_builder(name: str | None) -> Any:
     native = _native_or_reason()
     if name is None and isinstance(native, str):
         _warn_once(native)
-    return native_module() if name in (None, "reference") else _required(str(name), native)
+    return _required(name, native) if name in KERNELS else native_module()
 
 
 def choose(name: str | None, device: torch.device) -> str:
     """The back end for flat tensors on `device`: the one named, or else the fastest that works."""
     if name is not None:
-        if name != "reference":
+        if name in KERNELS:
             _required(name, _module_or_reason(name, device))
         return name
     for candidate in {"cpu": ["cpu"], "cuda": ["cuda", "triton"]}.get(device.type, []):
         if not isinstance(_module_or_reason(candidate, device), str):
             return candidate
-    return "reference"
+    return "foreach"
 
 
 def kernel_for(name: str | None, device: torch.device) -> tuple[type[Launcher], Any]:
     """The launcher and the module that run rows on `device`. The module is None if none can."""
     chosen = choose(name, device)
-    if chosen == "reference":
+    if chosen not in KERNELS:
         if name is None:
-            _warn_once(_module_or_reason("cuda", device))
+            _warn_once(_module_or_reason("triton" if torch.version.hip else "cuda", device))
         return Launcher, None
     return CpuLauncher if chosen == "cpu" else GpuLauncher, _module_or_reason(chosen, device)

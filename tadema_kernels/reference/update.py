@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..rate import WORD, Blend, Rate, scramble
+from ..places import writing
+from ..rate import HAVE_FLOAT64, WORD, Blend, Rate, scramble
 from ..scalars import Scalar, where
 from ..step import SETTINGS, Step
 
@@ -102,7 +103,6 @@ def _updated(shadow: Tensor, param: Tensor, blend: Blend, first: int) -> Tensor:
     return averaged
 
 
-@torch.inference_mode()
 def update_pair(shadow: Tensor, param: Tensor, rate: Rate, index: int, copied: bool) -> None:
     """Updates one checked pair. `index` is its place in the list, which keys the noise."""
     weight, key, dither = rate.resolve(shadow.device)
@@ -112,12 +112,13 @@ def update_pair(shadow: Tensor, param: Tensor, rate: Rate, index: int, copied: b
         weight = 1.0
     only_copies = shadow.dtype == param.dtype and not isinstance(weight, Tensor) and weight == 1
     first = 0
-    for target, source in pieces(shadow, param):
-        new = source.to(target.device)
-        if not only_copies:
-            new = _updated(_reals(target), _reals(new), Blend(weight, key, dither), first)
-            first += new.numel()
-        _write(target, new, writes)
+    with writing(shadow, param):
+        for target, source in pieces(shadow, param):
+            new = source.to(target.device)
+            if not only_copies:
+                new = _updated(_reals(target), _reals(new), Blend(weight, key, dither), first)
+                first += new.numel()
+            _write(target, new, writes)
 
 
 def _spacing(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -149,38 +150,42 @@ def update_opaque(shadow: Tensor, param: Tensor, rate: Rate, index: int, copied:
 def _on(value: Scalar, device: torch.device, dtype: torch.dtype = torch.float64) -> Scalar:
     if not isinstance(value, Tensor):
         return value
-    return value.item() if value.is_cpu else value.reshape(()).to(device, dtype)
+    if value.is_cuda and device.type in HAVE_FLOAT64:
+        return value.reshape(()).to(device, dtype)
+    return value.item()
 
 
-@torch.inference_mode()
 def step_tensor(
-    step: Step, group: int, slot: int, param: Tensor, grad: Tensor, *states: Tensor
+    step: Step, group: int, slot: int, param: Tensor, grad: Tensor, *states: Tensor, first: int = 0
 ) -> None:
-    """The optimizer's step for one checked parameter."""
+    """The optimizer's step for one checked parameter, whose elements count from `first`."""
     settings = step.settings[group * SETTINGS :][:SETTINGS]
     values = (step.counts[slot] + 1, step.grad_scale, step.found_inf, *settings)
     count, scale, found_inf, lr, decay, decoupled, maximize, *own = (
         _on(value, param.device) for value in values
     )
     goes = found_inf is None or found_inf == 0
-    real = torch.float64 if _reals(param).dtype == torch.float64 else torch.float32
-    key, first = scramble(_on(step.counts[slot].long(), param.device, torch.int64)), 0
+    real = torch.float64 if param.dtype.to_real() == torch.float64 else torch.float32
+    key = scramble(_on(step.counts[slot].long(), param.device, torch.int64))
     resolution = torch.finfo(param.dtype).eps if param.dtype == torch.bfloat16 else 0.0
-    for parts in pieces(param, grad, *states):
-        p, plain, *wide = (_reals(part).to(real) for part in parts)
-        if scale is not None:
-            plain = plain * (1 / scale)
-            _write(parts[1], plain, goes)
-        g = -plain if maximize else plain
-        if decoupled:
-            p = (1 - lr * decay) * p
-        else:
-            g = where(decay != 0, g + decay * p, g)
-        direction = step.rule(g, wide, own, count, resolution)
-        for target, new in zip([parts[0], *parts[2:]], [p - lr * direction, *wide], strict=True):
-            if (dtype := target.dtype.to_real()).itemsize == 2:
-                # The first step, whose key is 0, rounds to nearest; csrc/step.h says why.
-                noise = _noise(key, first, new) * (key != 0) + 0x8000 * (key == 0)
-                new = _round_stochastically(new.float(), dtype, noise.int())
-            _write(target, new, goes)
-        first += p.numel()
+    with writing(param):
+        for parts in pieces(param, grad, *states):
+            p, plain, *wide = (_reals(part).to(real) for part in parts)
+            if scale is not None:
+                plain = plain * (1 / scale)
+                _write(parts[1], plain, goes)
+            g = -plain if maximize else plain
+            if decoupled:
+                p = (1 - lr * decay) * p
+            else:
+                g = where(decay != 0, g + decay * p, g)
+            direction = step.rule(g, wide, own, count, resolution)
+            for target, new in zip(
+                [parts[0], *parts[2:]], [p - lr * direction, *wide], strict=True
+            ):
+                if (dtype := target.dtype.to_real()).itemsize == 2:
+                    # The first step, whose key is 0, rounds to nearest; csrc/step.h says why.
+                    noise = _noise(key, first, new) * (key != 0) + 0x8000 * (key == 0)
+                    new = _round_stochastically(new.float(), dtype, noise.int())
+                _write(target, new, goes)
+            first += p.numel()

@@ -22,7 +22,8 @@ def shadows(averages):
 def test_each_member_has_the_bits_of_a_single_ema(engine, options):
     model = small_cnn().append(nn.Linear(70, 70)).to(engine.device)
     group = tadema.EMAGroup(model, DECAYS, backend=engine.backend, **options)
-    singles = [tadema.EMA(model, decay, backend="reference", **options) for decay in DECAYS]
+    oracle = "foreach" if engine.backend == "foreach" else "reference"  # it has bits of its own
+    singles = [tadema.EMA(model, decay, backend=oracle, **options) for decay in DECAYS]
     for seed in range(4 if engine.interpreted else 12):
         if seed == 3:
             model.to(memory_format=torch.channels_last)[4].double()

@@ -150,7 +150,7 @@ def test_random_lists_of_views_match_the_reference(kernel, specs, decay, seed):
     assert_same(shadows, expected)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("backend", ["cpu", "foreach", "reference"])
 def test_there_is_no_model_sized_temporary(backend):
     shadow, param = torch.zeros(1 << 23, dtype=torch.bfloat16), torch.ones(1 << 23)
     activities = [torch.profiler.ProfilerActivity.CPU]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from gpu_support import captured
-from support import FLOATS, assert_same, clones, oracle_update, to_numpy, ulp
+from support import CATCH_UP_ULPS, FLOATS, assert_same, clones, oracle_update, to_numpy, ulp
 
 import tadema
 import tadema_kernels as tk
@@ -22,10 +22,10 @@ def pair(device="cpu"):
     return shadow, shadow * torch.tensor(RATIO, device=device)
 
 
-def assert_follows(shadow, start, param, decay):
+def assert_follows(shadow, start, param, decay, ulps=3):
     """`decay` is the product of every step's."""
     exact = oracle_update(to_numpy(start), to_numpy(param), decay)
-    assert (np.abs(to_numpy(shadow) - exact) <= 3 * ulp(np.abs(exact), shadow.dtype)).all()
+    assert (np.abs(to_numpy(shadow) - exact) <= ulps * ulp(np.abs(exact), shadow.dtype)).all()
 
 
 @pytest.mark.parametrize("how", ["unseeded", "seeded with the step", "by its step"])
@@ -37,7 +37,8 @@ def test_fp32_moves_at_a_very_high_decay(engine, how):
             engine.tadema_update_([shadow], [param], 10**9 + t, decay=0.9999)
         else:
             engine.ema_update_([shadow], [param], 0.9999, seed=None if how == "unseeded" else t)
-    assert_follows(shadow, pair()[0], param, 0.9999**steps)
+    ulps = CATCH_UP_ULPS if engine.backend == "foreach" else 3
+    assert_follows(shadow, pair()[0], param, 0.9999**steps, ulps)
 
 
 def test_a_tensor_behind_its_operators_moves_too():

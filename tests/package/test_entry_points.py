@@ -17,7 +17,7 @@ def test_importing_and_updating_on_the_cpu_leave_cuda_and_triton_alone():
 
 def test_the_command_reports_every_back_end():
     rows = dict(re.findall(r"^(\w+) +(ok|missing) ", run_python("-m", "tadema"), re.MULTILINE))
-    assert list(rows) == ["cpu", "cuda", "triton", "reference"]
+    assert list(rows) == ["cpu", "cuda", "triton", "foreach", "reference"]
     assert [name for name in rows if rows[name] == "ok"] == tk.available_backends()
 
 

@@ -120,12 +120,12 @@ def test_a_broken_nvcc_leaves_the_cpu_kernel_also_inside_the_checkout(source, tm
     assert (backend, kernels) == ("cpu", f"{source}/tadema_kernels/__init__.py")
 
 
-def test_without_a_compiler_it_says_once_that_it_uses_the_reference(source, tmp_path):
+def test_without_a_compiler_it_says_once_that_it_uses_foreach(source, tmp_path):
     absent = tmp_path / "no-such-compiler"
     site, binaries = install(source, tmp_path, CC=absent, CXX=absent, NVCC_CCBIN=absent)
     assert binaries == []
     assert use(site, "-c", "import tadema") == ""
     output = use(site, "-c", USE)
-    assert output.count("pure-PyTorch reference") == 1
-    assert "reference 0.25" in output
+    assert output.count("using its foreach back end") == 1
+    assert "foreach 0.25" in output
     assert re.search(r"cpu +missing .*install g\+\+", use(site, "-m", "tadema"))

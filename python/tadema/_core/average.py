@@ -128,6 +128,8 @@ class Average:
         self.wants_background = background
         self.background: Any = None  # has the pass that may still be running
         self.lent = False  # whether the user may hold an alias of a sealed shadow
+        self.heals_late = False  # whether the foreach back end has had it; see healing.py
+        self.healed_at: object = None
         self._aliases: dict[str, Tensor] = {}
         self._walk: Callable[[], object] = object  # a weak reference to the last one fitted
 

@@ -19,6 +19,7 @@ from ..schedules import checked_decay
 from .average import Average, refuse_under_graph
 from .background import Background, wait_for_readers
 from .claim import Claim, after_each_step
+from .healing import heal_before_reading
 from .plan import Plan
 
 _OWN_ATTRIBUTES = {"_model", "_clock", "_average", "_engine", "_given", "_start", "_receivers"}
@@ -131,6 +132,8 @@ class Engine:
         for average in averages if goes else ():
             clock, average.source = average.clock, model
             if average.target is not None and feeds:
+                if average.heals_late:
+                    heal_before_reading(average, is_updating=True)
                 average.target.write()
             if capturing:
                 clock.captured = model
@@ -177,6 +180,7 @@ class Engine:
 
 def _sync(average: Average, rate: Rate) -> None:
     average.settle()
+    heal_before_reading(average, is_updating=True)
     wait_for_readers()
     if average.syncer is None or average.syncer.model is not average.source:
         average.syncer = Receiver(average, average.source, "the model")

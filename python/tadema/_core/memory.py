@@ -1,7 +1,7 @@
 """Memory for shadows, backups and optimizer states, laid out as the model's own tensors are."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from itertools import compress, count
 from operator import attrgetter
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tadema_kernels import is_dtensor, is_strided, local, sharding
+from tadema_kernels import has_memory, is_dtensor, is_strided, is_traced, local, place, sharding
 
 from .slabs import HUGE_PAGE, ask_for_huge_pages, carve
 
@@ -65,6 +65,8 @@ def allocate(
             # A change of memory format replaces just the convolutions', and frees their slabs.
             groups[dtype, tensor.ndim > 3].append(i)
             continue
+        if on_cpu and is_traced(tensor):  # `empty_like` would wrap the new tensor for tracing
+            tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
         made[i] = torch.empty_like(tensor, dtype=dtype, device=device)
         if seals and made[i].is_cuda:
             base = torch.empty(0, device=made[i].device) if base is None else base
@@ -104,11 +106,11 @@ def fits(shadow: Tensor, live: Tensor, dtype: torch.dtype, device: torch.device)
     return bool(strides == live.stride() or strides == allocate([live], None, meta)[0].stride())
 
 
-def address(tensor: Any) -> int:
+def address(tensor: Any) -> Hashable:
     """Tells one tensor's memory from another's. Where there is none, the object stands for it."""
     own = local(tensor)
-    has_address = isinstance(own, Tensor) and is_strided(own) and own.numel()
-    return (has_address and Tensor.data_ptr(own)) or id(tensor)
+    has_place = isinstance(own, Tensor) and is_strided(own) and own.numel() and not own.is_meta
+    return place(own) if has_place and has_memory(own) else id(tensor)
 
 
 def is_borrowed(tensor: Tensor) -> bool:

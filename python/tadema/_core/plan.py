@@ -46,6 +46,8 @@ class Plan:
         for k, pairs in enumerate([] if joint else self.pairs):
             self.tables.append((_table([pairs], averages[k].backend), slice(k, k + 1)))
         self.parts = [table for table, _ in self.tables]
+        for average in averages:
+            average.heals_late |= any(table.lists for table in self.parts)
         # For a pass in the background, these take the place of all tables but the optimizer's.
         self.twins: list[tuple[Twin, slice | None]] = []
         if averages and all(map(_runs_in_background, averages, self.pairs)):

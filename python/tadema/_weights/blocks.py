@@ -56,7 +56,7 @@ class Block:
         self._step_hook: Any = None
 
     @property
-    def addresses(self) -> set[int]:
+    def addresses(self) -> set[object]:
         return set(map(address, self._backup.live))
 
     def _overlaps(self, other: "Block") -> bool:

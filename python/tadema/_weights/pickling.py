@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from .._core.engine import refuse_inside_applied
+from .._core.healing import heal_before_reading
 from .._core.partitions import refuse_under_zero
 from .._core.sharded import Piece
 from ..schedules import is_built_in
@@ -25,6 +26,7 @@ def state_of(ema: "EMA") -> dict[str, Any]:
     }
     options["shard"] = not average.is_whole and (average.group or True)
     state: dict[str, Any] = {"model": ema._model.model, "options": options}
+    heal_before_reading(average)
     state["checkpoint"] = ema._encode(average.lend(), None)
     state["callable"] = None if is_built_in(ema.schedule) else ema.schedule
     state |= {"given": ema._given, "start": ema._start, "frozen": average.filters.left_out}

@@ -43,7 +43,7 @@ class _FusedAvgFn(DropIn):
 
     def _rate(self, averaged: Tensor | int | None) -> Rate:
         schedule: Any = self.schedule
-        if isinstance(averaged, Tensor) and not averaged.is_cpu and is_built_in(schedule):
+        if isinstance(averaged, Tensor) and averaged.is_cuda and is_built_in(schedule):
             t = averaged.reshape(()) + 1
             return Rate((), decay=schedule(t.double()), device_step=t)
         if averaged is None and type(schedule) is Constant:  # torch's EMA ignores the count

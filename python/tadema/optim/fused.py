@@ -179,6 +179,7 @@ class Fused(Optimizer):
                 known = self._states
                 capturable |= known.has_16_bit if known else any(map(is_16_bit, params))
             device = found_inf.device if found_inf is not None else device if capturable else _CPU
+            device = device if device.type == "cuda" else _CPU  # no other has graphs or our kernels
         if self._ema is not None and not self._claim:  # the EMA has been released
             self.ema = None
         if self._fused_ema is not None and running_wrapper(self):  # it has the final weights
