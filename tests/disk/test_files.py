@@ -172,6 +172,9 @@ def test_quantized_weights_pass_only_if_they_are_frozen(tmp_path):
     frozen = {"qweight": torch.randint(99, (4, 4), dtype=torch.int32), "scales": torch.rand(4)}
     inputs = [frozen | {"adapter": torch.rand(3)} for _ in range(2)]
     assert_mean(average(saved(tmp_path, inputs)), inputs)
+    codes = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(-1, 1)  # some are NaN as floats
+    packed = {"weight": codes.view(torch.bfloat16), "weight.absmax": torch.rand(4)}
+    assert_same(average(saved(tmp_path, [packed] * 2))["weight"].view(torch.int16), codes)
     inputs[0]["qweight"] = frozen["qweight"] + 1
     with pytest.raises(ValueError, match="'qweight' is quantized"):
         average(saved(tmp_path, inputs))

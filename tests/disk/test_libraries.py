@@ -97,6 +97,17 @@ def test_a_folder_with_a_model_in_each_subfolder(tmp_path, gpt2):
         assert_mean(type(gpt2).from_pretrained(output / part).state_dict(), own)
 
 
+def test_the_folders_of_accelerate(tmp_path):
+    accelerator = pytest.importorskip("accelerate").Accelerator(cpu=True)
+    models, inputs = nn.ModuleList([nn.Linear(2, 2), nn.Linear(3, 9)]), []
+    accelerator.prepare(*models, torch.optim.Adam(models.parameters()))
+    for i, _ in enumerate(trained(models)):
+        accelerator.save_state(tmp_path / f"checkpoint_{i}")
+        inputs.append(copy_of(models))
+    accelerator.load_state(average(tmp_path, tmp_path / "mean"))
+    assert_mean(models.state_dict(), inputs)
+
+
 def test_lightning(tmp_path):
     lightning = pytest.importorskip("lightning.pytorch")
 

@@ -121,6 +121,8 @@ def test_names_without_steps_keep_their_order(tmp_path):
     assert_mean(average(paths), inputs)
     with pytest.raises(ValueError, match=r"step number.*last\.pt"):
         average(paths, last=2)
+    with pytest.raises(ValueError, match="no series of numbered checkpoints"):
+        average(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def records(file: BinaryIO, begin: int, end: int) -> dict[str, Record]:
     found = {}
     for entry in entries:
         if entry.compress_type != zipfile.ZIP_STORED:
-            raise ValueError("it is a compressed archive, which torch.save does not write")
+            raise ValueError("it is compressed, as TorchScript is; save its state dict instead")
         start = _unpack(file, begin + entry.header_offset, _LOCAL)
         local = begin + entry.header_offset + _LOCAL_CRC
         if entry.flag_bits & _HAS_DESCRIPTOR:

@@ -43,7 +43,7 @@ def read(path: Path, file: BinaryIO, size: int) -> Leaves:
     for name, entry in metadata["state_dict_metadata"].items():
         keys = tuple(map(str, nesting.get(name, (name,))))
         leaves[keys] = entry
-        if own := chunks.get(name):
+        if own := sorted(chunks[name], key=lambda chunk: chunk.box):
             leaves[keys] = tensor = Stored(own[0].dtype, entry.state["size"], tuple(own))
             if sum(chunk.numel for chunk in own) != tensor.numel:
                 raise ValueError(f"the shards of {name!r} do not make up the whole tensor")

@@ -11,25 +11,28 @@ TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".tar")
 SUFFIXES = (".safetensors", *TORCH_SUFFIXES)
 SHARD = re.compile(r"-\d+-of-\d+")
 _INDEX = re.compile(r"(.+\.(?:safetensors|bin))\.index(\.\w+)?\.json")
+# What only resuming needs, as transformers and Accelerate name it.
+_TRAINING_STATE = re.compile(
+    r"(optimizer|scheduler|scaler|sampler|rng_state|random_states|tadema)([-_]\w+)?\.(pt|pth|bin)"
+    r"|optimizer(_\d+)?|trainer_state\.json"
+)
 _LEFT_OUT = re.compile(
-    # What only resuming needs, as transformers, Accelerate and DeepSpeed name it.
-    r"(optimizer|scheduler|scaler|sampler|rng_state|random_states|tadema)([-_]\w+)?\.(pt|pth|bin|pkl)"
-    r"|optimizer(_\d+)?|trainer_state\.json|global_step\d+|latest"
     # Other checkpoints and logs, in the folder of a run's final model.
-    r"|checkpoint-\d+|runs|\.git|\.cache|.+\.partial"
-    # Exports of the weights, which would be stale.
+    r"checkpoint-\d+|runs|\.git|\.cache|.+\.partial"
+    # Other copies of the weights, which would be stale: DeepSpeed's, and exports.
+    r"|global_step\d+|latest|.+_optim_states\.pt"
     r"|.+\.(h5|msgpack|onnx|onnx_data|gguf|tflite|ot)(\.index\.json)?"
 )
 
 
-def is_left_out(path: Path) -> bool:
-    return _LEFT_OUT.fullmatch(path.name) is not None
-
-
 def _walk(folder: Path) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
-        if not is_left_out(path):
+        if not _LEFT_OUT.fullmatch(path.name):
             yield from _walk(path) if path.is_dir() else [path]
+
+
+def _is_training_state(path: Path, folder: Path) -> bool:
+    return _TRAINING_STATE.fullmatch(path.relative_to(folder).parts[0]) is not None
 
 
 def _weights_name(path: Path) -> str:
@@ -55,6 +58,10 @@ def contents(folder: Path) -> tuple[list[Path], dict[str, list[Path]]]:
     files: list[Path] = []
     groups: dict[str, list[Path]] = {}
     for path in found:
+        if _is_training_state(path, folder):
+            # A Trainer's folder is loaded without it, and it is twice the size of the model.
+            files += [] if (folder / "trainer_state.json").exists() else [path]
+            continue
         is_torch = path.suffix in TORCH_SUFFIXES or ".bin.index." in path.name
         if is_torch and _weights_name(path) in safe:
             continue  # a second copy, which the libraries do not load
@@ -67,7 +74,14 @@ def contents(folder: Path) -> tuple[list[Path], dict[str, list[Path]]]:
     return files, groups
 
 
+def describes_one_model(folder: Path) -> bool:
+    return any(
+        path.name.endswith(("config.json", "index.json", METADATA)) for path in folder.iterdir()
+    )
+
+
 def is_checkpoint(path: Path) -> bool:
     if path.is_dir():
         return any(each.suffix in SUFFIXES or each.name == METADATA for each in _walk(path))
-    return path.suffix in SUFFIXES and not SHARD.search(path.name) and not is_left_out(path)
+    is_part = SHARD.search(path.name) or _is_training_state(path, path.parent)
+    return path.suffix in SUFFIXES and not is_part

@@ -4,7 +4,6 @@ import re
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 
-from .._model.pairing import listed
 from .checkpoint import Checkpoint
 from .sections import MAIN
 from .stored import Buffer, Stored
@@ -18,8 +17,18 @@ _BESIDE_ORIGINAL = re.compile(r"(.+)_(u|v|mask)")
 _IN_PARAMETRIZATION = re.compile(r"(.+\.)?parametrizations\.\w+\.\d+\.(_u|_v|mask)")
 
 
+def _is_quantized(name: str, tensors: Tensors) -> bool:
+    """Codes mean nothing without their scales, so neither can be averaged alone."""
+    tensor = tensors[name]
+    if not name.endswith(("weight", "weight_packed")) or len(tensor.shape) < 2:
+        return False
+    is_scaled = f"{name}_scale" in tensors or f"{name}_scale_inv" in tensors
+    is_packed = f"{name}.absmax" in tensors  # bitsandbytes may give its codes a float dtype
+    return not tensor.is_float or is_packed or (is_scaled and tensor.dtype.itemsize == 1)
+
+
 def _is_averaged(name: str, tensors: Tensors) -> bool:
-    if name.endswith(EXTRA_STATE) or _IN_PARAMETRIZATION.fullmatch(name):
+    if EXTRA_STATE in name or _IN_PARAMETRIZATION.fullmatch(name) or _is_quantized(name, tensors):
         return False
     beside = _BESIDE_ORIGINAL.fullmatch(name)
     return tensors[name].is_float and not (beside and f"{beside[1]}_orig" in tensors)
@@ -56,16 +65,6 @@ def _tied_to(name: str, tensors: Tensors, among: Collection[str]) -> str | None:
     return next((other for other in among if tensor.has_values_of(tensors[other])), None)
 
 
-def _is_quantized(name: str, tensors: Tensors) -> bool:
-    """Codes mean nothing without their scales, so neither can be averaged alone."""
-    tensor = tensors[name]
-    if not name.endswith(("weight", "weight_packed")) or len(tensor.shape) < 2:
-        return False
-    if tensor.is_float:
-        return tensor.dtype.itemsize == 1 and any(n.startswith(f"{name}_scale") for n in tensors)
-    return True
-
-
 def _paired(last: Checkpoint, other: Checkpoint, section: str) -> Tensors:
     """By the last checkpoint's names, the other's version of each tensor that is averaged."""
     ours, theirs = last.sections[section].tensors, other.sections[section].tensors
@@ -78,14 +77,14 @@ def _paired(last: Checkpoint, other: Checkpoint, section: str) -> Tensors:
     def mismatch(what: str) -> ValueError:
         return ValueError(f"{where} does not match {last.path}: it {what}; {remedy}")
 
-    twins = {
-        n: n if n in names else _tied_to(n, ours, names) for n in ours if _is_averaged(n, ours)
-    }
-    if missing := [name for name, twin in twins.items() if twin is None]:
-        raise mismatch(f"lacks {listed(missing)}")
-    unpaired = [name for name in theirs if name not in taken and _is_averaged(name, theirs)]
-    if extra := [name for name in unpaired if _tied_to(name, theirs, taken) is None]:
-        raise mismatch(f"also has {listed(extra)}")
+    twins = {}
+    for name in (name for name in ours if _is_averaged(name, ours)):
+        if (twin := name if name in names else _tied_to(name, ours, names)) is None:
+            raise mismatch(f"lacks {name!r}")
+        twins[name] = twin
+    for name in theirs:
+        if name not in taken and _is_averaged(name, theirs) and not _tied_to(name, theirs, taken):
+            raise mismatch(f"also has {name!r}")
     for name, their_name in names.items():
         mine, yours = ours[name], theirs[their_name]
         if (mine.is_float, mine.dtype.is_complex) != (yours.is_float, yours.dtype.is_complex):
@@ -98,7 +97,7 @@ def _paired(last: Checkpoint, other: Checkpoint, section: str) -> Tensors:
                 f"{their_name!r} is quantized, and differs between {other.path} and {last.path}; "
                 "dequantize the checkpoints first"
             )
-    return {name: theirs[names[twin]] for name, twin in twins.items() if twin is not None}
+    return {name: theirs[names[twin]] for name, twin in twins.items()}
 
 
 def match(checkpoints: Sequence[Checkpoint], sections: Collection[str]) -> list[Versions]:

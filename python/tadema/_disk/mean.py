@@ -1,5 +1,6 @@
 """The weighted mean of one block, as a moving average over the checkpoints."""
 
+import math
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -15,7 +16,7 @@ def _not_finite(values: Tensor) -> Tensor | None:
     """None if all are finite, and else a code for each element: 0, NaN, inf or -inf."""
     values = torch.view_as_real(values) if values.is_complex() else values
     values = values.float() if values.dtype.itemsize == 1 else values
-    if values.sum().isfinite() or (finite := values.isfinite()).all():  # the sum is quicker
+    if math.isfinite(values.sum()) or (finite := values.isfinite()).all():  # the sum is quicker
         return None
     return values.masked_fill(finite, 0).nan_to_num(1, 2, 3).char()
 

@@ -11,7 +11,7 @@ from tadema_kernels import checked_count, checked_number
 from .._core.profiles import profile
 from .._model.pairing import listed
 from ..schedules import Schedule
-from .folders import is_checkpoint
+from .folders import describes_one_model, is_checkpoint
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 _LABELLED = [
@@ -47,6 +47,8 @@ def _of_run(folder: Path) -> list[Path]:
     series = {pattern: paths for pattern, paths in families.items() if len(paths) > 1}
     if len(series) > 1:
         raise ValueError(f"{folder} holds several series, {listed(series)}; give the files of one")
+    if not series and not describes_one_model(folder):
+        raise ValueError(f"{folder} holds no series of numbered checkpoints; list those to average")
     found = next(iter(series.values()), [folder])
     return [path for _, path in sorted(zip(_steps(found) or range(len(found)), found, strict=True))]
 

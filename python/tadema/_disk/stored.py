@@ -1,8 +1,10 @@
 """A tensor that stays on disk, and is read or written a block at a time."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -122,7 +124,10 @@ class Stored:
 
     dtype: torch.dtype
     shape: Sizes
-    chunks: tuple[Chunk, ...]
+    chunks: tuple[Chunk, ...]  # in the order of their corners
+
+    def __hash__(self) -> int:
+        return hash(self.chunks[0])
 
     @classmethod
     def whole(cls, chunk: Chunk) -> "Stored":
@@ -145,9 +150,23 @@ class Stored:
     def blocks(self) -> Iterator[Chunk]:
         return (block for chunk in self.chunks for block in chunk.blocks())
 
+    @cached_property
+    def _tallest(self) -> int:
+        return max(chunk.box.shape[0] for chunk in self.chunks)
+
+    def _near(self, box: Box) -> tuple[Chunk, ...]:
+        """The chunks that may reach the rows of `box`. There can be one for each of many ranks."""
+        if len(self.chunks) == 1:
+            return self.chunks
+        first, end = (
+            bisect_left(self.chunks, row, key=lambda chunk: chunk.box.corner[0])
+            for row in (box.corner[0] - self._tallest + 1, box.corner[0] + box.shape[0])
+        )
+        return self.chunks[first:end]
+
     def read(self, box: Box, buffer: Buffer) -> Tensor:
         """The values in `box`, which last until `buffer` is used again."""
-        parts = [chunk.part(chunk.box.overlap(box)) for chunk in self.chunks]
+        parts = [chunk.part(chunk.box.overlap(box)) for chunk in self._near(box)]
         parts = [part for part in parts if part.numel]
         if len(parts) == 1:
             return parts[0].read(buffer)

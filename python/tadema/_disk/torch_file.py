@@ -70,10 +70,10 @@ class _Reader(Unpickler):
         if not value.name.startswith(_REBUILD):
             return value
         kind = value.name.removeprefix(_REBUILD)
-        if kind.startswith("parameter"):
+        if kind.startswith(("parameter", "device_tensor_from_cpu")):
             return self.tensor(value.arguments[0])
         if kind not in ("tensor", "tensor_v2", "tensor_v3"):
-            return Unreadable(kind.replace("_", " "), is_weight=kind != "sparse_tensor")
+            return Unreadable(kind.replace("qt", "quantized t").replace("_", " "), is_weight=kind != "sparse_tensor")
         storage, offset, shape, stride, *rest = value.arguments
         dtype = DTYPES[rest.pop(2).name] if kind == "tensor_v3" else storage.dtype
         if any(any(flags.values()) for flags in rest[2:] if flags):
@@ -141,8 +141,6 @@ def read_archive(path: Path, file: BinaryIO, begin: int, end: int) -> Leaves:
         file.seek(records[name].start)
         return file.read(records[name].size)
 
-    if "constants.pkl" in records:
-        raise ValueError("it is a TorchScript program; save its state_dict() instead")
     if "byteorder" in records and contents("byteorder") != b"little":
         raise ValueError("it is from a big-endian machine; load it and save it again")
     reader = _Reader(io.BytesIO(contents("data.pkl")), path)
