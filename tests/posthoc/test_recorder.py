@@ -64,6 +64,38 @@ def test_a_new_run_in_a_used_folder_neither_mixes_nor_destroys(tmp_path):
     assert_same(average(recorder.save()), before)
 
 
+def test_automatic_passes_are_refused(tmp_path):
+    model = nn.Linear(3, 3)
+    with pytest.raises(ValueError, match=r'every="auto".*use a whole number'):
+        recorder_for(model, tmp_path / "run", every="auto")
+    assert not (tmp_path / "run").exists()
+    recorder = recorder_for(model, tmp_path)
+    recorder.group.every = "auto"
+    with pytest.raises(RuntimeError, match="was changed while"):
+        advance(model, recorder, [0])
+
+
+@pytest.mark.parametrize("steps", [2, 4])  # between snapshots, and at one
+def test_a_decay_for_one_update_is_refused(tmp_path, steps):
+    model = nn.Linear(3, 3)
+    recorder = recorder_for(model, tmp_path)
+    advance(model, recorder, range(steps))
+    recorder.group.update(decay=0.5)
+    for call in (recorder.record, recorder.save, recorder.state_dict):
+        with pytest.raises(RuntimeError, match=f"update {steps + 1} did not take its decay"):
+            call()
+
+
+@pytest.mark.parametrize("kept_on", ["cpu", None])
+def test_background_updates_give_the_same_snapshots(tmp_path, device, kept_on):
+    start = nn.Linear(64, 64)
+    for background in (False, True):
+        model = copy.deepcopy(start)
+        options = {"device": kept_on, "background": background, "exclude": "bias"}
+        advance(model, recorder_for(model, tmp_path / str(background), **options), range(20))
+    assert_same(average(tmp_path / "True"), average(tmp_path / "False"))
+
+
 def test_an_interrupted_write_loses_nothing(tmp_path, monkeypatch):
     model = nn.Linear(3, 3)
     recorder = recorder_for(model, tmp_path)

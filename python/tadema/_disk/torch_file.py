@@ -73,7 +73,10 @@ class _Reader(Unpickler):
         if kind.startswith(("parameter", "device_tensor_from_cpu")):
             return self.tensor(value.arguments[0])
         if kind not in ("tensor", "tensor_v2", "tensor_v3"):
-            return Unreadable(kind.replace("qt", "quantized t").replace("_", " "), is_weight=kind != "sparse_tensor")
+            return Unreadable(
+                kind.replace("qt", "quantized t").replace("_", " "),
+                is_weight=kind != "sparse_tensor",
+            )
         storage, offset, shape, stride, *rest = value.arguments
         dtype = DTYPES[rest.pop(2).name] if kind == "tensor_v3" else storage.dtype
         if any(any(flags.values()) for flags in rest[2:] if flags):

@@ -17,7 +17,7 @@ from .._disk.files import clear_killed_writes
 from .._model.selection import Filter, Include, checked_filter
 from .._weights.checkpoint import decode_group
 from ..group import EMAGroup
-from ..schedules import is_built_in
+from ..schedules import is_built_in, weight_at
 from . import snapshot
 from .capture import capture
 from .folder import listing, new_branch, path_of
@@ -136,11 +136,17 @@ class Recorder:
 
     def _check_schedules(self) -> None:
         for member, average in zip(self.group, self._averages, strict=True):
-            timing = member._clock.timing
+            clock, timing = member._clock, member._clock.timing
             if any(getattr(timing, key) != value for key, value in vars(average).items()):
                 raise RuntimeError(
                     f"{average} was changed while it was being recorded, and snapshots cannot "
                     "describe that; restore the settings, or start a new group and Recorder"
+                )
+            used, t = None if clock.on_device else clock.past[0], clock.count - timing.start_after
+            if used is not None and t > 0 and used != weight_at(timing.schedule, t):
+                raise RuntimeError(
+                    f"update {clock.count} did not take its decay from {timing.schedule}, and "
+                    "snapshots cannot describe that; do not pass decay= to a recorded group"
                 )
 
     def record(self) -> None:
