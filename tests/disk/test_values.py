@@ -35,9 +35,9 @@ def test_every_dtype_in_every_format(tmp_path, name):
     assert_mean(average(paths), inputs)
 
 
-def test_inputs_of_different_precision(tmp_path):
+def test_inputs_of_different_precision(tmp_path, device):
     inputs = [{"w": torch.randn(99).to(dtype)} for dtype in FLOATS]
-    assert_mean(average(saved(tmp_path, inputs)), inputs)
+    assert_mean(average(saved(tmp_path, inputs)), [{"w": each["w"].cpu()} for each in inputs])
 
 
 @pytest.mark.parametrize("block", [1, 7, 1000])
