@@ -44,7 +44,7 @@ def _excluded(state: Mapping[str, Any], exclude: Filter) -> set[str]:
     return names
 
 
-def capture(members: Sequence[EMA], writes: bool, exclude: Filter) -> Contents:
+def capture(members: Sequence[EMA], writes: bool, exclude: Filter = None) -> Contents:
     """Shards are gathered from every rank. Only for one that `writes` are the tensors kept."""
     state = members[0].averaged_state_dict()  # for the names, dtypes, ties and untracked values
     shadows: list[Mapping[str, Any]] = [member.shadows for member in members]
