@@ -79,7 +79,10 @@ def run_lightning(folder, strategy, sharded, **options):
             self.log("loss", self.net(**batch)["loss"], sync_dist=True, batch_size=2)
 
     def fit(epochs, resume=None):
-        callback, module = for_lightning.EMACallback(SCHEDULE, **options), Module()
+        callback, module = (
+            for_lightning.EMACallback(SCHEDULE, evaluate_live=True, **options),
+            Module(),
+        )
         trainer = lightning.Trainer(
             accelerator="cpu",
             devices=2,
@@ -88,6 +91,7 @@ def run_lightning(folder, strategy, sharded, **options):
             accumulate_grad_batches=2,
             callbacks=[callback],
             logger=False,
+            log_every_n_steps=2,
             enable_checkpointing=False,
             enable_progress_bar=False,
             enable_model_summary=False,
@@ -95,6 +99,9 @@ def run_lightning(folder, strategy, sharded, **options):
         loader = torch.utils.data.DataLoader(DATA, 2)
         trainer.fit(module, loader, loader, ckpt_path=resume)
         trainer.save_checkpoint(folder / f"{epochs}.ckpt")
+        metrics = trainer.callback_metrics
+        assert metrics["ema_distance"] == callback.ema.distance() > 0
+        assert metrics["loss_live"] != metrics["loss"]
         return callback.ema, module.oracle, trainer.callback_metrics["loss"]
 
     ema, oracle, loss = fit(2)
@@ -125,6 +132,7 @@ def run_transformers(folder, sharded, **options):
             use_cpu=True,
             max_steps=8,
             save_steps=4,
+            logging_steps=4,
             learning_rate=0.05,
             per_device_train_batch_size=2,
             gradient_accumulation_steps=2,
@@ -140,13 +148,16 @@ def run_transformers(folder, sharded, **options):
                 else {}
             ),
         )
-        callback = for_transformers.EMACallback(SCHEDULE, **options)
+        callback = for_transformers.EMACallback(SCHEDULE, evaluate_live=True, **options)
         trainer = transformers.Trainer(
             net, arguments, train_dataset=DATA, callbacks=[Follow(), callback]
         )
         trainer.train(resume)
         assert hasattr(callback.ema.shadows["layers.0.weight"], "placements") == sharded
-        return callback.ema, oracle, trainer.evaluate(DATA)["eval_loss"]
+        assert trainer.state.log_history[1]["ema_distance"] == callback.ema.distance().item() > 0
+        metrics = trainer.evaluate(DATA)
+        assert metrics["eval_loss_live"] != metrics["eval_loss"]
+        return callback.ema, oracle, metrics["eval_loss"]
 
     ema, oracle, loss = fit()
     oracle.check(ema, loss)
