@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -15,15 +16,10 @@ HEADERS = sorted(str(path) for path in Path("csrc").glob("*.h"))
 LIMITED_API = "0x030A0000"
 # Without fused multiply-adds every back end gives the same bits; the two "math" flags change no
 # value, and let the compiler vectorise selects.
-CXX_FLAGS = [
-    "-std=c++17",
-    "-O3",
-    "-g0",
-    "-ffp-contract=off",
-    "-fno-trapping-math",
-    "-fno-math-errno",
-    "-fvisibility=hidden",
-]
+CODE_FLAGS = ["-O3", "-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno"]
+CXX_FLAGS = ["-std=c++17", "-g0", "-fvisibility=hidden", *CODE_FLAGS]
+MSVC_FLAGS = ["/std:c++17", "/permissive-", "/fp:precise"]
+CLANG_CL_FLAGS = ["/std:c++17", *(f"/clang:{flag}" for flag in CODE_FLAGS)]
 # Machine code for X.0 also runs on X.y.
 CUDA_ARCHITECTURES = (70, 75, 80, 90, 100, 120)
 
@@ -33,6 +29,12 @@ def find_nvcc() -> str | None:
     candidates = [f"{home}/bin/nvcc" for home in homes if home]
     candidates += ["nvcc", "/usr/local/cuda/bin/nvcc"]
     return next(filter(None, map(shutil.which, candidates)), None)
+
+
+def find_clang_cl(cl: str) -> str | None:
+    """On PATH, or else in the Visual Studio that `cl` belongs to."""
+    bundled = [str(folder / "Llvm/x64/bin/clang-cl.exe") for folder in Path(cl).parents]
+    return next(filter(None, map(shutil.which, ["clang-cl", *bundled])), None)
 
 
 def architecture_flags(nvcc: str) -> list[str]:
@@ -51,14 +53,25 @@ class BuildKernels(build_ext):
         output.unlink(missing_ok=True)
         if ext.name.endswith("_cuda"):
             self.build_with_nvcc(ext, output)
-            return
-        try:
-            ext.extra_compile_args, ext.extra_link_args = [*CXX_FLAGS, "-fopenmp"], ["-fopenmp"]
+        elif self.compiler.compiler_type == "msvc":
+            self.build_with_visual_studio(ext)
+        else:
+            ext.extra_compile_args = CXX_FLAGS
             super().build_extension(ext)
-        except (CCompilerError, ExecError):
-            self.warn("building with OpenMP failed; trying a single-threaded CPU kernel")
-            ext.extra_compile_args, ext.extra_link_args = CXX_FLAGS, []
-            super().build_extension(ext)
+
+    def build_with_visual_studio(self, ext: Extension) -> None:
+        """Prefers clang-cl, since MSVC cannot build the AVX2 and AVX-512 paths."""
+        if not self.compiler.initialized:
+            self.compiler.initialize()
+        cl = self.compiler.cc
+        if clang_cl := find_clang_cl(cl):
+            self.compiler.cc, ext.extra_compile_args = clang_cl, CLANG_CL_FLAGS
+            try:
+                return super().build_extension(ext)
+            except (CCompilerError, ExecError):
+                self.warn("building with clang-cl failed; trying MSVC")
+        self.compiler.cc, ext.extra_compile_args = cl, MSVC_FLAGS
+        super().build_extension(ext)
 
     def build_with_nvcc(self, ext: Extension, output: Path) -> None:
         nvcc = find_nvcc()
@@ -82,6 +95,7 @@ def extension(name: str, pattern: str) -> Extension:
         depends=HEADERS,
         define_macros=[("Py_LIMITED_API", LIMITED_API)],
         py_limited_api=True,
+        libraries=["dl"] if sys.platform == "linux" else [],
         language="c++",
         optional=True,
     )
@@ -90,5 +104,5 @@ def extension(name: str, pattern: str) -> Extension:
 setup(
     ext_modules=[extension("_native", "*.cpp"), extension("_cuda", "*.cu")],
     cmdclass={"build_ext": BuildKernels},
-    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+    options={"build_ext": {"parallel": 2}, "bdist_wheel": {"py_limited_api": "cp310"}},
 )

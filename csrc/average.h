@@ -6,11 +6,14 @@
 
 namespace tadema {
 
+// An operation takes elements of its own types, or WideFloat16 in place of Float16.
 template <class Shadow, class Param>
 struct Copy {
   static constexpr bool kReadsOutputs = false;
-  TADEMA_INLINE void operator()(uint32_t, Shadow& shadow, Param param) const {
-    shadow = convert<Shadow>(param);
+
+  template <class S, class P>
+  TADEMA_INLINE void operator()(uint32_t, S& shadow, P param) const {
+    shadow = convert<S>(param);
   }
 };
 
@@ -30,18 +33,21 @@ struct Average {
         dither(blend.dither),
         key(scramble(blend.key ^ uint32_t(index))) {}
 
-  TADEMA_INLINE void operator()(uint32_t element, Shadow& shadow, Param param) const {
+  template <class S, class P>
+  TADEMA_INLINE void operator()(uint32_t element, S& shadow, P param) const {
     const Real<Shadow> s = widen(shadow), p = Real<Shadow>(widen(param));
     const Real<Shadow> gap = p - s;
     Real<Shadow> increment = factor * gap;
     if constexpr (!std::is_same_v<Shadow, double>) increment += dither.of(s);
     const Real<Shadow> moved = choose(from_param, p, s) + increment;
     const Real<Shadow> result = is_finite_nonzero(gap) ? moved : p;
-    if constexpr (std::is_same_v<Shadow, BFloat16> && std::is_same_v<Param, BFloat16>) {
-      // The result lies between two bf16 numbers or is one, so rounding has no edge to mind.
+    // Within one dtype the result lies between two of its numbers or is one, so it cannot overflow.
+    if constexpr (std::is_same_v<S, BFloat16> && std::is_same_v<P, BFloat16>) {
       shadow = {uint16_t((bit_cast<uint32_t>(result) + rounding_noise(key, element)) >> 16)};
+    } else if constexpr (std::is_same_v<S, WideFloat16> && std::is_same_v<P, WideFloat16>) {
+      shadow = round_in_range(result, rounding_noise(key, element));
     } else {
-      shadow = narrow<Shadow>(result, rounding_noise(key, element));
+      shadow = narrow<S>(result, rounding_noise(key, element));
     }
   }
 };

@@ -8,11 +8,14 @@ namespace tadema::dlpack {
 constexpr uint32_t kMajorVersion = 1;
 constexpr const char* kCapsuleName = "dlpack_exchange_api";
 
-enum DeviceType : int32_t { kCpu = 1, kCuda = 2 };
+enum DeviceType : int32_t { kCpu = 1, kCuda = 2, kRocm = 10 };
 enum TypeCode : uint8_t { kInt = 0, kUInt = 1, kFloat = 2, kBFloat = 4, kComplex = 5, kBool = 6 };
 
 struct Device {
   int32_t type, index;
+
+  // torch calls both kinds "cuda".
+  bool is_gpu() const { return type == kCuda || type == kRocm; }
 };
 
 struct DataType {

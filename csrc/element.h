@@ -7,14 +7,7 @@
 #include <cstring>
 #include <type_traits>
 
-#ifdef __CUDACC__
-#define TADEMA_INLINE __host__ __device__ __forceinline__
-#define TADEMA_LAMBDA
-#else
-#define TADEMA_INLINE inline __attribute__((always_inline))
-// A lambda that is left out of line is compiled for the portable instruction set alone.
-#define TADEMA_LAMBDA __attribute__((always_inline))
-#endif
+#include "compiler.h"
 
 namespace tadema {
 
@@ -23,6 +16,10 @@ struct BFloat16 {
 };
 struct Float16 {
   uint16_t bits;
+};
+// An fp16 element between a CPU's vector conversions, the second of which rounds it to nearest.
+struct WideFloat16 {
+  float value;
 };
 
 // The type in which arithmetic on a stored T is done.
@@ -66,7 +63,7 @@ constexpr uint32_t kFloat16Rebias = (127 - 15) << 23;
 // In one comparison: only zeros and infinities equal their double, and NaN is unordered.
 template <class R>
 TADEMA_INLINE bool is_finite_nonzero(R x) {
-#ifdef __CUDA_ARCH__
+#if defined(__CUDA_ARCH__) || !defined(TADEMA_GNU_EXTENSIONS)
   return x < x + x || x > x + x;
 #else
   return __builtin_islessgreater(x, x + x);
@@ -95,6 +92,7 @@ TADEMA_INLINE R choose(bool condition, R chosen, R other) {
 
 TADEMA_INLINE double widen(double x) { return x; }
 TADEMA_INLINE float widen(float x) { return x; }
+TADEMA_INLINE float widen(WideFloat16 x) { return x.value; }
 TADEMA_INLINE float widen(BFloat16 x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
 TADEMA_INLINE float widen(Float16 x) {
 #ifdef __CUDA_ARCH__
@@ -128,6 +126,18 @@ TADEMA_INLINE Float16 round_with(Float16, float x, uint32_t noise) {
   return {uint16_t(rounded | (bits >> 16 & 0x8000))};
 }
 
+// The same result, for an `x` that is within fp16's range or is one of its values.
+TADEMA_INLINE WideFloat16 round_in_range(float x, uint32_t noise) {
+  const float magnitude = ::fabsf(x), lift = magnitude < 0x1p-14f ? 0x1p-14f : 0;
+  const uint32_t rounded = (bit_cast<uint32_t>(magnitude + lift) + (noise >> 3)) & ~0x1fffu;
+  return {::copysignf(bit_cast<float>(rounded) - lift, x)};
+}
+
+TADEMA_INLINE WideFloat16 round_with(WideFloat16, float x, uint32_t noise) {
+  const float rounded = round_in_range(x, noise).value;
+  return {::fabsf(x) <= bit_cast<float>(kFloat16Max) ? rounded : x};
+}
+
 // Rounds to nearest, ties to even.
 template <class T>
 TADEMA_INLINE T narrow(Real<T> x) {
@@ -150,14 +160,14 @@ TADEMA_INLINE T narrow(Real<T> x) {
     const float value = ::fabsf(x) < 0x1p-14f ? subnormal : x;
     return round_with(T{}, value, 0x7ff8 + (bit_cast<uint32_t>(value) >> 10 & 8));
   } else {
-    return x;
+    return T{x};
   }
 }
 
 // Rounds stochastically, if T has 16 bits.
 template <class T>
 TADEMA_INLINE T narrow(Real<T> x, uint32_t noise) {
-  if constexpr (sizeof(T) == 2) {
+  if constexpr (!std::is_floating_point_v<T>) {
     return round_with(T{}, x, noise);
   } else {
     return x;
@@ -200,11 +210,13 @@ TADEMA_INLINE uint32_t scramble(uint32_t x) {
   return x ^ x >> 16;
 }
 
+constexpr uint32_t kNoiseStride = 0x9e3779b1u, kNoiseMixer = 0x85ebca6bu;
+
 // 16 rounding bits for one element. The key is already scrambled and is new at every step, which
 // is what makes the rounding unbiased; one more round is enough to decorrelate neighbours.
 TADEMA_INLINE uint32_t rounding_noise(uint32_t key, uint32_t element) {
-  const uint32_t x = key + element * 0x9e3779b1u;
-  return ((x ^ x >> 15) * 0x85ebca6bu) >> 16;
+  const uint32_t x = key + element * kNoiseStride;
+  return ((x ^ x >> 15) * kNoiseMixer) >> 16;
 }
 
 }  // namespace tadema

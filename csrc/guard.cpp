@@ -1,5 +1,7 @@
 #include "guard.h"
 
+#include "compiler.h"
+
 namespace tadema {
 namespace {
 
@@ -35,7 +37,7 @@ bool Guard::holds() const {
   for (size_t c = 0; c < containers_.size(); ++c) {
     // A training step has usually pushed all of them out of the cache.
     if (c + kPrefetchAhead < containers_.size()) {
-      __builtin_prefetch(containers_[c + kPrefetchAhead].object);
+      TADEMA_PREFETCH(containers_[c + kPrefetchAhead].object);
     }
     const auto [object, size, is_list] = containers_[c];
     if ((is_list ? PyList_Size(object) : PyDict_Size(object)) != size) return false;

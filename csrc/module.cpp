@@ -4,9 +4,12 @@
 #include "cpu_kernel.h"
 #include "guard.h"
 #include "table.h"
+#include "torch_threads.h"
 
 namespace tadema {
 namespace {
+
+ParallelFor parallel_for;  // set once, on import
 
 template <class T>
 constexpr const char* kCapsuleName = std::is_same_v<T, Guard> ? "Guard" : "Table";
@@ -67,7 +70,7 @@ PyObject* read_columns(const Columns& columns, Schema schema, const Table* previ
   auto table = std::make_unique<Table>(std::move(views), std::move(schema), previous);
   if (previous && !table->only_moved(*previous)) Py_RETURN_FALSE;
   PyObject* rows = to_list(table->devices, [&](const DeviceRows& part) {
-    return Py_BuildValue("iy#LiLLL", part.device.type == dlpack::kCuda ? part.device.index : -1,
+    return Py_BuildValue("iy#LiLLL", part.device.is_gpu() ? part.device.index : -1,
                          part.words.data(), Py_ssize_t(part.words.size()), (long long)part.count,
                          table->schema.shadows, (long long)part.blocks, (long long)part.bytes,
                          (long long)part.kinds);
@@ -124,7 +127,7 @@ PyObject* run(PyObject* args) {
   }
   const Job job = Job::unpack(packed, packed_size);
   PyThreadState* python = PyEval_SaveThread();
-  run_on_cpu({words, count, shadows}, bytes, job, threads, Isa(isa));
+  run_on_cpu({words, count, shadows}, bytes, job, parallel_for, threads, Isa(isa));
   PyEval_RestoreThread(python);
   Py_RETURN_NONE;
 }
@@ -146,21 +149,17 @@ PyMethodDef methods[] = {{"make_guard", entry<make_guard>, METH_VARARGS, nullptr
 
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", nullptr, -1, methods};
 
-#ifdef _OPENMP
-constexpr int kThreaded = 1;
-#else
-constexpr int kThreaded = 0;
-#endif
-
 }  // namespace
 }  // namespace tadema
 
 PyMODINIT_FUNC PyInit__native() {
   using namespace tadema;
-  PyObject* module = Views::connect() ? PyModule_Create(&definition) : nullptr;
+  if (!Views::connect()) return nullptr;
+  parallel_for = find_torch_parallel_for();
+  PyObject* module = PyModule_Create(&definition);
   if (module && (PyModule_AddIntConstant(module, "INTERFACE", kInterfaceVersion) < 0 ||
                  PyModule_AddIntConstant(module, "BEST_ISA", int(best_isa())) < 0 ||
-                 PyModule_AddIntConstant(module, "THREADED", kThreaded) < 0)) {
+                 PyModule_AddIntConstant(module, "THREADED", parallel_for != nullptr) < 0)) {
     Py_CLEAR(module);
   }
   return module;

@@ -1,6 +1,7 @@
 // The optimizers' rules for one element, with the results of torch.optim's classes of the same
 // name. A rule is built from its own four settings and the count of this step, from 1. Called with
 // the gradient and its N states, it updates those, and returns what the learning rate multiplies.
+// With kStatesWithFlag states, it branches on its member kFlag.
 #pragma once
 
 #include "element.h"
@@ -19,6 +20,9 @@ struct Sgd {
   Constant momentum, gain;
   bool nesterov;
 
+  static constexpr int kStatesWithFlag = 1;
+  static constexpr auto kFlag = &Sgd::nesterov;
+
   // The buffer starts as the first gradient, undamped.
   static TADEMA_INLINE Sgd from(const double* own, double step) {
     return {own[0], step == 1 ? 1 : 1 - own[1], own[2] != 0};
@@ -36,6 +40,9 @@ struct RmsProp {
   static constexpr int kMinStates = 1, kMaxStates = 3;
   Constant alpha, gain, eps, momentum;
   bool centered;
+
+  static constexpr int kStatesWithFlag = 2;
+  static constexpr auto kFlag = &RmsProp::centered;
 
   static TADEMA_INLINE RmsProp from(const double* own, double) {
     return {own[0], 1 - own[0], own[1], own[2], own[3] != 0};
@@ -63,7 +70,7 @@ struct RmsProp {
 };
 
 struct Adam {
-  static constexpr int kMinStates = 2, kMaxStates = 3;
+  static constexpr int kMinStates = 2, kMaxStates = 3, kStatesWithFlag = -1;
   Constant factor1, beta2, gain2, eps, unbias1, unbias2;
 
   static TADEMA_INLINE Adam from(const double* own, double step) {

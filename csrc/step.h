@@ -26,7 +26,11 @@ template <class T>
 struct Unscale {
   static constexpr bool kReadsOutputs = true;
   Real<T> factor;
-  TADEMA_INLINE void operator()(uint32_t, T& grad) const { grad = narrow<T>(widen(grad) * factor); }
+
+  template <class G>
+  TADEMA_INLINE void operator()(uint32_t, G& grad) const {
+    grad = narrow<G>(widen(grad) * factor);
+  }
 };
 
 // A Step as it applies to one row.
@@ -68,8 +72,8 @@ struct RowStep {
       return (rounding_noise(step.key, element) & mask) | (0x8000 & ~mask);
     }
 
-    template <class... States>
-    TADEMA_INLINE void operator()(uint32_t element, T& param, T grad, States&... states) const {
+    template <class P, class... States>
+    TADEMA_INLINE void operator()(uint32_t element, P& param, P grad, States&... states) const {
       using R = Real<T>;
       const R p = widen(param), plain = R(step.grad_factor) * widen(grad);
       // Not a product with 0, which would turn a -inf parameter into NaN.
@@ -77,7 +81,7 @@ struct RowStep {
       R wide[kMaxStates] = {widen(states)...};
       const R direction = step.rule.template direction<sizeof...(States), State<T>>(g, wide);
       const uint32_t noise = noise_for(element);
-      param = narrow<T>(R(step.shrink) * p - R(step.lr) * direction, noise);
+      param = narrow<P>(R(step.shrink) * p - R(step.lr) * direction, noise);
       [[maybe_unused]] int i = 0;
       ((states = narrow<States>(wide[i++], noise)), ...);
     }
@@ -114,6 +118,17 @@ struct RowStep {
         return with_states<T>(row, sweep, states..., static_cast<State<T>*>(row.states[kCount]));
       }
     }
+#ifndef __CUDACC__
+    // GCC leaves a loop over 16-bit elements scalar if it branches, so each side gets its own.
+    if constexpr (kCount == Rule::kStatesWithFlag) {
+      const auto sweep_with = [&](bool flag) TADEMA_LAMBDA {
+        Operation<T> operation{*this};
+        operation.step.rule.*Rule::kFlag = flag;
+        sweep(operation, static_cast<T*>(row.param), static_cast<const T*>(row.grad), states...);
+      };
+      return rule.*Rule::kFlag ? sweep_with(true) : sweep_with(false);
+    }
+#endif
     if constexpr (kCount >= Rule::kMinStates) {
       sweep(Operation<T>{*this}, static_cast<T*>(row.param), static_cast<const T*>(row.grad),
             states...);

@@ -91,7 +91,9 @@ bool runs_beside(const Views& views, const View& view, const View& param) {
   const auto own = format_of(view.dtype), other = format_of(param.dtype);
   if (!own || !other || own->items != other->items) return false;
   if ((own->dtype == kByte || other->dtype == kByte) && !same_dtype(view, param)) return false;
-  return (uintptr_t(view.data) & (own->item_bytes - 1)) == 0 && same_layout(views, view, param);
+  // The CPU kernel takes any address. On a GPU, an access that is not aligned to its size faults.
+  if (view.device.is_gpu() && uintptr_t(view.data) % own->item_bytes != 0) return false;
+  return same_layout(views, view, param);
 }
 
 // Whether `state` has the dtype State<T>, beside a parameter of T.
@@ -105,7 +107,7 @@ Route route_of(const Entry& entry) {
   const View& param = entry.param();
   if (!entry.stepped() && !entry.averaged()) return kNothingToDo;
   if (schema.actions[entry.index] == kLeaveToPython) return kLeftover;
-  if (param.device.type != dlpack::kCpu && param.device.type != dlpack::kCuda) return kLeftover;
+  if (param.device.type != dlpack::kCpu && !param.device.is_gpu()) return kLeftover;
   for (int column = 0; column < schema.columns(); ++column) {
     if (!entry.uses(column)) continue;
     const View &view = entry.in(column), &peer = column < schema.shadows ? entry.in(0) : param;

@@ -4,6 +4,8 @@
 #include <cstring>
 #include <new>
 
+#include "compiler.h"
+
 namespace tadema {
 namespace {
 
@@ -152,10 +154,10 @@ bool Views::hold(const Columns& columns) const {
     // A training step has usually pushed all of this out of the cache.
     if (i + kPrefetchAhead < watched_.size()) {
       const View& ahead = views_[watched_[i + kPrefetchAhead]];
-      __builtin_prefetch(ahead.cell);
-      __builtin_prefetch(ahead.tensor);
+      TADEMA_PREFETCH(ahead.cell);
+      TADEMA_PREFETCH(ahead.tensor);
       for (int line = -1; line <= 2; ++line) {
-        __builtin_prefetch(reinterpret_cast<const void*>(ahead.metadata + 64 * line));
+        TADEMA_PREFETCH(reinterpret_cast<const void*>(ahead.metadata + 64 * line));
       }
     }
     if (const View& held = views_[watched_[i]]; !still_describes(held, held.cell)) return false;
@@ -204,7 +206,7 @@ void Views::read(const Columns& columns, size_t at, bool sealed, PyObject* kept)
   if (!same_layout || view.data != old.data || !is_known(old, view.tensor)) {
     view.plain = sealed || is_plain(view, tensor.get(), false);
   }
-  // An address can decide the route too, by its alignment.
+  // On a GPU an address can decide the route too, by its alignment.
   const bool realigned = (uintptr_t(view.data) ^ uintptr_t(old.data)) % sizeof(double) != 0;
   if (!same_layout || realigned || view.plain != old.plain) relaid.push_back(at);
 }

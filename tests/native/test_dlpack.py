@@ -18,7 +18,7 @@ FIELDS = {
         "describe": "dltensor_from_py_object_no_sync",
     },
 }
-CONSTANTS = {"kCpu": "kDLCPU", "kCuda": "kDLCUDA", "kBFloat": "kDLBfloat"}
+CONSTANTS = {"kCpu": "kDLCPU", "kCuda": "kDLCUDA", "kRocm": "kDLROCM", "kBFloat": "kDLBfloat"}
 CONSTANTS |= {f"k{name}": f"kDL{name}" for name in ("Int", "UInt", "Float", "Complex", "Bool")}
 CONSTANTS["kMajorVersion"] = "DLPACK_MAJOR_VERSION"
 
