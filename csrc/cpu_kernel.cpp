@@ -27,6 +27,7 @@ constexpr int64_t kMinBytesPerThread = 64 << 10;
 constexpr int64_t kSplitElements = 64;
 // Where a row has several stages, each tile goes through all of them while it is in the L1 cache.
 constexpr int64_t kTileElements = 256;
+constexpr int64_t kPrefetchRows = 6, kPrefetchBytes = 1024, kCacheLine = 64;
 
 // torch's threads do not survive a fork, and a parallel region would wait for them for ever.
 bool forked = false;
@@ -69,6 +70,14 @@ TADEMA_INLINE void run_row(const Work& work, const Row& row, int64_t begin, int6
   step.unscale_row(row, typename Path::Range{begin, end});
 }
 
+// The processor cannot guess where the next of many small parameters lies. Shadows are in order.
+TADEMA_INLINE void prefetch_start(const Row& row) {
+  const int64_t bytes = std::min(row.length * int64_t(sizeof(float)), kPrefetchBytes);
+  for (int64_t at = 0; at < bytes; at += kCacheLine) {
+    TADEMA_PREFETCH(reinterpret_cast<const void*>(uintptr_t(row.param) + at));
+  }
+}
+
 // Updates the elements that lie in [from, to) of the table's bytes.
 template <class Rule, class Path>
 TADEMA_INLINE void run_share(const Work& work, int64_t from, int64_t to) {
@@ -76,6 +85,7 @@ TADEMA_INLINE void run_share(const Work& work, int64_t from, int64_t to) {
   for (int64_t r = rows.find<&Row::first_byte>(from); r < rows.count && rows[r].first_byte < to;
        ++r) {
     const Row& row = rows[r];
+    if (r + kPrefetchRows < rows.count) prefetch_start(rows[r + kPrefetchRows]);
     const int64_t row_end = r + 1 < rows.count ? rows[r + 1].first_byte : work.bytes;
     const auto element_at = [&](int64_t byte) -> int64_t {
       if (byte <= row.first_byte) return 0;

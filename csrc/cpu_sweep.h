@@ -82,10 +82,29 @@ struct Pack {
   }
 };
 
+// Copies a long range within one dtype, and says whether it did. A loop reads each cache line
+// before it overwrites it, which the string instruction does not. glibc's memcpy is no faster.
+template <class Operation, class... T>
+TADEMA_INLINE bool copy_bytes(const Operation&, int64_t, Array<T>...) {
+  return false;
+}
+
+#ifdef TADEMA_X86_VECTORS
+template <class T>
+TADEMA_INLINE bool copy_bytes(const Copy<T, T>&, int64_t count, Array<T> to, Array<const T> from) {
+  constexpr size_t kLeastBytes = 32 << 10;  // it is slow to start
+  size_t size = count * sizeof(T);
+  if (size < kLeastBytes) return false;
+  asm volatile("rep movsb" : "+D"(to.bytes), "+S"(from.bytes), "+c"(size) : : "memory");
+  return true;
+}
+#endif
+
 // Applies `operation` to the elements of the row in [begin, end).
 template <class Float16Isa, class Operation, class... T>
 TADEMA_INLINE void sweep_range(const Operation operation, int64_t begin, int64_t end,
                                Array<T>... arrays) {
+  if (copy_bytes(operation, end - begin, arrays.from(begin)...)) return;
   // A copy within fp16 converts nothing, and so keeps even the bits of a NaN.
   constexpr bool kConverts =
       (kIsFloat16<T> || ...) && !std::is_same_v<Operation, Copy<Float16, Float16>>;

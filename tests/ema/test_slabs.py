@@ -69,3 +69,14 @@ def test_large_tensors_are_compared_by_their_values(size):
     assert holds(one, other)
     other[-1] = 1
     assert not holds(one, other)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int64])
+def test_a_long_copy_stops_at_its_ends(dtype):
+    memory = torch.randint(1, 100, (70_003,)).to(dtype)
+    expected, part = memory.clone(), memory[1:-1]
+    ema = tadema.EMA([part], dtype=dtype if dtype.is_floating_point else None)
+    memory.zero_()
+    ema.copy_to()
+    expected[0] = expected[-1] = 0
+    assert torch.equal(memory, expected)
