@@ -257,7 +257,9 @@ class Average:
     ) -> list[Tensor]:
         if is_capturing():  # each replay would fill the shadow anew
             name = model.names[places[0]]
-            raise RuntimeError(f"{name!r} changed since the last update before capture")
+            raise RuntimeError(
+                f"{name!r} changed since the last update before capture; update once more first"
+            )
         is_buffer = map(model.buffers.__contains__, places)
         present = map(_dtype, live), map(_dtype, old or live)
         try:

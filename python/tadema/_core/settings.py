@@ -91,7 +91,7 @@ class Timed(Averager):
 
     def _check_timing(self, timing: Timing, change: str) -> None:
         if not self._average.is_whole and (self._average.target or timing.sync_every):
-            raise ValueError("target and sync_every need the whole average, which shard splits up")
+            raise ValueError("target and sync_every need the whole average; leave shard out")
         if timing.sync_every and self._average.partitions:
             refuse_writing_back()
         if self._clock.captured is not None and timing != self._clock.timing:

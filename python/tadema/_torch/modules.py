@@ -108,3 +108,8 @@ def while_unmerged(modules: list[nn.Module], action: Callable[[], None]) -> None
             module.train(False)
         for member, mode in modes:
             member.training = mode
+
+
+def is_batch_norm(module: nn.Module) -> bool:
+    """Whether it is a BatchNorm layer of any kind that keeps running statistics."""
+    return isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is not None

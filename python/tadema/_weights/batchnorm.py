@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from tadema_kernels import tensors_in
 
 from .._core.average import Average
 from .._model.tensors import ModelTensors
+from .._torch.modules import is_batch_norm
 from .copier import Copier
 from .interrupts import Action
 
@@ -31,7 +31,7 @@ def _run(model: nn.Module, device: torch.device, batch: Any) -> None:
 def _layers(model: ModelTensors) -> dict[str, Any]:
     """By the prefix of their tensors' names."""
     named = zip(model.prefixes, model.modules, strict=True)
-    return {p: m for p, m in named if isinstance(m, _BatchNorm) and m.running_mean is not None}
+    return {p: m for p, m in named if is_batch_norm(m)}
 
 
 @torch.no_grad()

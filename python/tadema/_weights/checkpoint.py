@@ -42,7 +42,7 @@ def decode_schedule(saved: Any, current: Schedule) -> Schedule:
             )
         return current
     if not isinstance(name, str) or name not in BUILT_IN:
-        raise ValueError(f"the checkpoint has an unknown schedule: {saved!r:.100}")
+        raise ValueError(f"the checkpoint has an unknown schedule: {saved!r:.100}; upgrade tadema")
     settings = [field.name for field in fields(BUILT_IN[name])]
     _require_keys(saved, settings, f"the checkpoint's {name} schedule")
     return BUILT_IN[name](**{key: saved[key] for key in settings})
@@ -51,7 +51,9 @@ def decode_schedule(saved: Any, current: Schedule) -> Schedule:
 def _require_keys(saved: Mapping[str, Any], keys: Any, what: str) -> None:
     missing = [key for key in keys if key not in saved]
     if missing:
-        raise ValueError(f"{what} is incomplete: it lacks {listed(missing)}")
+        raise ValueError(
+            f"{what} is incomplete: it lacks {listed(missing)}; load another checkpoint"
+        )
 
 
 def _check_version(state: Any) -> None:
@@ -60,7 +62,8 @@ def _check_version(state: Any) -> None:
     if "format_version" not in state:
         raise ValueError(
             "this is not a checkpoint from EMA.state_dict(): it has no 'format_version' among its "
-            f"keys ({listed(state)}). Model weights load into the model, before the EMA is built"
+            f"keys ({listed(state)}). Live weights load into the model, before the EMA is built; "
+            "averaged ones, or another library's checkpoint, load with load_average()"
         )
     version = checked_count("the checkpoint's format_version", state["format_version"], 1)
     if version > FORMAT_VERSION:
@@ -145,7 +148,7 @@ def decode(
 def check_count(state: Mapping[str, Any]) -> None:
     if len(state["shadows"]) != state["count"]:
         found = f"{len(state['shadows'])} of its {state['count']!r} tensors"
-        raise ValueError(f"the checkpoint is incomplete: it has {found}")
+        raise ValueError(f"the checkpoint is incomplete: it has {found}; load another")
 
 
 def encode_group(members: list[dict[str, Any]]) -> dict[str, Any]:
@@ -159,5 +162,8 @@ def decode_group(state: Any, size: int) -> list[Any]:
     if not isinstance(members, Mapping):
         raise ValueError("the checkpoint has no 'members'; a single EMA's loads into group[i]")
     if set(members) != set(map(str, range(size))):
-        raise ValueError(f"the group has {size} averages, but the checkpoint has {listed(members)}")
+        raise ValueError(
+            f"the group has {size} averages, but the checkpoint has {listed(members)}; "
+            "build it with the decays of the saved run"
+        )
     return [members[str(i)] for i in range(size)]

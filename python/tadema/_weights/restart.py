@@ -28,7 +28,10 @@ def prepare_restart(average: Average, model: ModelLink, keep: bool) -> Action:
     if average.clock.captured is not None:
         refuse_under_graph("starting again on a changed model")
     if keep and not average.is_whole:
-        raise ValueError("with shard, a changed model is split anew, so no average can be kept")
+        raise ValueError(
+            "with shard, a changed model is split anew, so no average can be kept; "
+            "call reset() without keep"
+        )
     old = average.shadows if keep else {}
     pairs = fresh.fit(now, adopt=old)
     sources = [
