@@ -1,1 +1,1 @@
-"""The T-ADEMA paper's experiment. docs/paper.md describes it, and gives the results."""
+"""The T-ADEMA paper's experiment. README.md in this folder describes it, and gives the results."""

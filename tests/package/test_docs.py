@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 from support import ROOT, run
 
-PAGES = {str(p.relative_to(ROOT)): p for p in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+MANUAL = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+PAGES = {str(p.relative_to(ROOT)): p for p in [*MANUAL, ROOT / "benchmarks/paper/README.md"]}
 BLOCKS = {
     name: re.findall(r"```(\w*)\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
     for name, page in sorted(PAGES.items())
@@ -43,3 +44,8 @@ def test_links(name):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_manual_stays_short():
+    assert sum(len(page.read_text("utf-8").split()) for page in MANUAL) < 12_000
+    assert len(MANUAL[0].read_text("utf-8").splitlines()) < 100
