@@ -16,7 +16,8 @@ pytest.importorskip("diffusers")
 pytest.importorskip("torch_ema")
 NEW_MEMORY = ", in new memory"
 OPERATIONS = ["construct", "update", "applied", "copy_to", "copy_to(other)", "export", "save"]
-OPERATIONS += ["load", "load_average", "distance", "update_bn", "construct" + NEW_MEMORY]
+OPERATIONS += ["load", "load_average", "distance", "update_bn"]
+OPERATIONS += ["construct" + NEW_MEMORY, "applied" + NEW_MEMORY]
 SECONDS = 0.4  # of the rivals' time, for each figure
 
 
