@@ -13,7 +13,7 @@ from .tick import tadema_tick
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 # Not autotuned, since every trial would apply the update again. `make gpu-sweep` measures it.
-WARPS = 8
+WARPS = 8  # of 32 threads; a card with wider ones gets the same threads in fewer
 _FP64_PARAM_KINDS = sum(1 << 5 * shadow for shadow in range(4))
 # `Job` in csrc/step.h, as 64-bit words: the Step, the Rate's fields, and then a weight a shadow.
 _STEP_WORDS, _RATE_WORDS = 7, 9
@@ -47,9 +47,11 @@ def compile_kernel(rule: int, shadows: int, kinds: int, warps: int, target: Any 
         signature=dict(zip(names, types, strict=True)),
         constexprs=dict(zip(names[-len(constants) :], constants, strict=True)),
     )
+    target = target or triton.runtime.driver.active.get_current_target()
     # Without fused multiply-adds the bits are those of the other back ends.
-    registers = _register_cap(rule, shadows, kinds)
-    options = {"num_warps": warps, "maxnreg": registers, "enable_fp_fusion": False}
+    options = {"num_warps": 32 * warps // target.warp_size, "enable_fp_fusion": False}
+    if target.backend == "cuda":
+        options["maxnreg"] = _register_cap(rule, shadows, kinds)
     return triton.compile(source, target, options)
 
 
@@ -79,13 +81,16 @@ def launch(
     kernel[-(-tiles // tiles_per_block), 1, 1](*arguments, *constants, stream=stream)
 
 
-@functools.cache
-def _tick_kernel(device: int, count: int) -> Any:
+def compile_tick(count: int, target: Any = None) -> Any:
     types = ["i64"] * 3 + [("i64",) * count, "constexpr"]
     signature = dict(zip(tadema_tick.arg_names, types, strict=True))
-    return triton.compile(
-        ASTSource(tadema_tick, signature, {"COUNT": count}), None, {"num_warps": 1}
-    )
+    source = ASTSource(tadema_tick, signature, {"COUNT": count})
+    return triton.compile(source, target, {"num_warps": 1})
+
+
+@functools.cache
+def _tick_kernel(device: int, count: int) -> Any:
+    return compile_tick(count)
 
 
 def tick(device: int, stream: int, result: int, skip: int, skip_type: int, *clocks: int) -> None:

@@ -21,14 +21,21 @@ def array_dtype(i, first, param):
     return FLOAT32.value if i > 1 and param == FLOAT16.value else param if i else first
 
 
+@tl.core.builtin
+def _compiles_to_ptx(_semantic=None):
+    """tl.target_info would ask about the machine's card, which need not be the target."""
+    return tl.constexpr(_semantic.builder.options.backend_name == "cuda")
+
+
 @triton.jit
 def opaque(x):
-    """A 32-bit scalar whose origin the compiler cannot see.
+    """A 32-bit scalar whose origin NVIDIA's compiler cannot see.
 
     It would otherwise keep the parts of `x`, and running offsets made from it, in registers.
     """
     if not INTERPRETED:
-        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, 1)
+        if _compiles_to_ptx():
+            x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, 1)
     return x
 
 
