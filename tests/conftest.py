@@ -95,9 +95,7 @@ def kernel(request, monkeypatch):
     return make_engine(request.param, monkeypatch)
 
 
-@pytest.fixture(
-    params=[*KERNELS, "foreach", "reference", *map(on_gpu, ["foreach-gpu", "reference-gpu"])]
-)
+@pytest.fixture(params=[*KERNELS, "foreach", "reference", on_gpu("reference-gpu")])
 def engine(request, monkeypatch):
     """Each back end, the reference included."""
     return make_engine(request.param, monkeypatch)

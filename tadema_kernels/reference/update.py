@@ -72,7 +72,7 @@ def _round_stochastically(x: Tensor, dtype: torch.dtype, noise: Tensor) -> Tenso
     return torch.where(magnitude <= limits.max, rounded, x).to(dtype)
 
 
-def _dither(x: Tensor, fraction: Scalar) -> Tensor:
+def dither_of(x: Tensor, fraction: Scalar) -> Tensor:
     """Dither::of in csrc/element.h."""
     scaled: Tensor = x * where(fraction < 0, 2.0**-23 - 2.0**-46, 2.0**-23)
     ulp = (scaled.view(torch.int32) >> 23 << 23).view(torch.float32)
@@ -84,7 +84,7 @@ def _averaged(shadow: Tensor, param: Tensor, blend: Blend, first: int) -> Tensor
     from_param, gap = weight > 0.5, param - s
     increment = where(from_param, weight - 1, weight) * gap
     if s.dtype == torch.float32:
-        increment += _dither(s, dither)
+        increment += dither_of(s, dither)
     moved = where(from_param, param, s) + increment
     result = torch.where(gap.isfinite() & (gap != 0), moved, param)
     if shadow.itemsize == 2:

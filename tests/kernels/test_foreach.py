@@ -30,7 +30,7 @@ from tadema.compat import swa_utils
 from tadema.schedules import Constant, Uniform
 from tadema_kernels import link, places
 from tadema_kernels.backends import choice
-from tadema_kernels.backends.foreach import average, step
+from tadema_kernels.backends.foreach import average, layouts, lists, step
 from tadema_kernels.backends.foreach.average import PERIOD
 
 INF, NAN = float("inf"), float("nan")
@@ -170,6 +170,37 @@ def test_16_bit_batches_have_noise_of_their_own(small_batches, dtype):
     assert (shadow == 1).float().mean() == pytest.approx(0.5, abs=0.06)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("start", [1.0, -1.0, 2.0**-20, 0.0])  # the last two are fp16 subnormals
+def test_an_ema_rounds_16_bits_without_bias(dtype, start):
+    param = torch.full((1 << 17,), start, dtype=dtype)
+    ema = tadema.EMA([param], Constant(0.75), dtype=dtype)
+    param.copy_(param.nextafter(param + 1))
+    ema.update()
+    up = (ema.shadows["0"] == param).numpy()
+    assert (up | (to_numpy(ema.shadows["0"]) == start)).all()
+    assert abs(up.mean() - 0.25) < 0.01
+    for lag in (1, 2, 16, 4096, 1 << 16):
+        assert abs(np.corrcoef(up[lag:], up[:-lag])[0, 1]) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("dtype", "length", "steps", "decay", "live"),
+    [(torch.bfloat16, 4096, 1000, 0.9999, 2), (torch.float16, 1 << 18, 100, 1 - 1e-6, 1.04)],
+)
+def test_a_slow_16_bit_ema_moves_and_its_constants_stay(dtype, length, steps, decay, live):
+    constant = torch.cat([2.0 ** torch.arange(-24, 16), torch.tensor([0, -INF, -1.7, 65504])])
+    param = torch.ones(length)
+    ema = tadema.EMA([param, constant := constant.to(dtype)], Constant(decay), dtype=dtype)
+    held = ema.shadows["1"]
+    param.fill_(live)
+    for _ in range(steps):
+        ema.update()
+    assert_same(held, constant)
+    moved = to_numpy(ema.shadows["0"]).mean() - 1
+    assert moved == pytest.approx((live - 1) * (1 - decay**steps), rel=0.03 if live == 2 else 0.15)
+
+
 def test_a_mask_is_exact_after_each_update_where_no_read_can_be_seen(small_batches):
     model = masked(layers(2))
     averaged = swa_utils.AveragedModel(
@@ -247,15 +278,27 @@ CHANGES = {
 }
 
 
+@pytest.fixture(params=["with torch's private helpers", "without"])
+def helpers(request, monkeypatch):
+    if request.param == "without":
+        monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
+        monkeypatch.setattr(lists, "UNRECORDED", torch.inference_mode)
+    else:
+        assert lists.UNRECORDED is not torch.inference_mode
+    assert (layouts.compiled_check([torch.ones(1)]) is None) == (request.param == "without")
+
+
 @pytest.mark.parametrize("change", CHANGES)
-def test_the_check_in_python_follows(small_batches, change):
+def test_the_check_in_python_follows(small_batches, helpers, change):
     model = small_cnn()
     model[1].register_buffer("square", torch.randn(9, 9))
-    model.bfloat16() if change == "other strides at one address" else model
+    if change == "other strides at one address":
+        model.bfloat16()  # so that the buffer is widened in parts, which go by its memory
     emas = [tadema.EMA(model, Constant(0.9), backend=name) for name in (None, "reference")]
     for t in range(4):
         perturb(model, t)
-        CHANGES[change](model) if t == 2 else None
+        if t == 2:
+            CHANGES[change](model)
         for ema in emas:
             ema.update()
     torch.testing.assert_close(*[dict(ema.shadows) for ema in emas])
@@ -271,7 +314,7 @@ def test_the_check_in_python_follows(small_batches, change):
         (lambda m: m._modules.update({"5": m._modules.pop("4")}), "[45].weight"),
     ],
 )
-def test_the_check_in_python_refuses(change, message):
+def test_the_check_in_python_refuses(helpers, change, message):
     model = fill(small_cnn(), 0)
     ema = tadema.EMA(model, Constant(0.5))
     ema.update()
@@ -306,6 +349,17 @@ def test_steps_with_missing_and_transposed_gradients(small_batches, name, option
             optimizer.step()
         results.append(params)
     torch.testing.assert_close(*results)
+
+
+def test_a_freed_gradient_is_refused_after_good_ones():
+    param = nn.Parameter(torch.zeros(4))
+    optimizer = tadema.optim.SGD([param], lr=1)
+    param.grad = torch.ones(4)
+    optimizer.step()
+    param.grad.untyped_storage().resize_(8)
+    with pytest.raises(ValueError, match=r"gradient.*no memory"):
+        optimizer.step()
+    assert_near(param, -1)
 
 
 def test_handles_in_place_of_addresses_give_no_false_overlap(monkeypatch):

@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 
 from ...places import TRACED
-from ...rate import DITHER_BELOW, WORD, Rate, dither_at
-from ...reference.update import update_opaque, update_pair
+from ...rate import DITHER_BELOW, WORD, Rate, dither_at, scramble
+from ...reference.update import dither_of, update_opaque, update_pair
 from .batches import Batch, Batches, Column, Columns, batch_size
 from .healing import heal, not_finite
+from .rounding import EXPONENT, Rounder
 
 # Updates from one look at an element to the next. A prime, so that `every=k` reaches all slices.
 PERIOD = 61
 _SMALL_ULPS = 8  # a larger increment loses at most 6% to rounding, as often up as down
 # A 16-bit model is widened in this many batches, unless that would take over 256 MB at a time.
 _CASTS, _MOST_CAST = 5, 1 << 26
-_EXPONENT = 0x7F800000
 # In a power of two, and a little short: an element that lerp leaves at a tie must not be taken for
 # one that it moves, or each catch-up would push it back there.
 _ULPS = 2**23 - 2**8
@@ -55,6 +55,7 @@ class Group:
         self._size = sum(params[i].numel() for i in members)
         self._is_traced = self._device.type in TRACED
         self._batches: dict[object, Batches] = {}
+        self._rounder: Rounder | None = None
         self._watched: dict[int, list[int]] = {}  # by column, the shadows that were not finite
         self._until_look: dict[int, int] = {}
 
@@ -66,10 +67,13 @@ class Group:
                 torch._foreach_copy_(columns.pick(k, members), columns.pick(self._params, members))
         elif self._is_traced:
             self._update_traced(columns, k, rate)
-        elif capturing or not is_known or self._dtype.itemsize == 2:
+        elif capturing or not is_known:
             self._update_exactly(columns, k, rate)
         else:
-            self._lerp(columns, k, rate.weights[0])
+            if self._dtype.itemsize == 2:
+                self._lerp_16_bits(columns, k, rate)
+            else:
+                self._lerp(columns, k, rate.weights[0])
             self._mend(columns, k, rate)
 
     def _batched(
@@ -135,6 +139,20 @@ class Group:
                     torch._foreach_copy_(batch.views[0], columns.pick(self._params, batch))
                     torch._foreach_lerp_(columns.pick(k, batch), batch.views[0], weight)
 
+    def _lerp_16_bits(self, columns: Columns, k: int, rate: Rate) -> None:
+        weight, key, dither = rate.resolve(self._device)
+        batches = self._batched("wide", self.members, columns, 0, *[torch.float32] * 2)
+        if self._rounder is None:
+            self._rounder = Rounder(batches.longest, self._dtype, self._device)
+        with batches.memory():
+            for number, batch in enumerate(batches):
+                for row, column in enumerate((k, self._params)):
+                    torch._foreach_copy_(batch.views[row], columns.pick(column, batch))
+                shadow, param = batch.flat
+                shadow += param.sub_(shadow).mul_(weight).add_(dither_of(shadow, dither))
+                self._rounder.round_(shadow, param, scramble(key ^ number))
+                torch._foreach_copy_(columns.pick(k, batch), batch.views[0])
+
     def _mend(self, columns: Columns, k: int, rate: Rate) -> None:
         """One slice of the elements has its turn, by the step, so that a resumed run repeats."""
         lap, turn = divmod(_turn(rate), PERIOD)
@@ -167,7 +185,7 @@ class Group:
         """Adds what `PERIOD` lerps like this one lose to rounding, itself rounded without bias."""
         shadow, param = self._gather(batch, columns, k)
         power = batch.flat[2]  # of two, just below each shadow: 2**23 ulp
-        torch.bitwise_and(batch.bits[0], _EXPONENT, out=batch.bits[2])
+        torch.bitwise_and(batch.bits[0], EXPONENT, out=batch.bits[2])
         # The increment in ulps, shifted so that its fraction is a half more than what is lost.
         lost = param.sub_(shadow)
         torch.addcdiv(self._middle, lost, power, value=weight * _ULPS, out=lost)

@@ -71,9 +71,9 @@ class Batches(list[Batch]):
         self, members: Sequence[int], like: Column, size: int, *dtypes: torch.dtype
     ) -> None:
         packed = list(_pack(members, like, size))
-        longest = max(sum(part.length for part in parts) for parts in packed)
+        self.longest = max(sum(part.length for part in parts) for parts in packed)
         device = like[members[0]].device
-        rows = [torch.empty(longest, dtype=dtype, device=device) for dtype in dtypes]
+        rows = [torch.empty(self.longest, dtype=dtype, device=device) for dtype in dtypes]
         super().__init__(Batch(parts, like, rows) for parts in packed)
         # A CUDA graph must own the memory that it writes, and may outlive this object.
         self._borrowed = [(row.untyped_storage(), row.nbytes) for row in rows if row.is_cuda]

@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import compress, count, repeat
-from operator import attrgetter, getitem, is_, is_not, ne
+from operator import getitem, is_, is_not, ne
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,26 +13,21 @@ from torch import Tensor
 from ... import checks
 from ...dtensor import local
 from ...leftovers import Entry
-from ...places import TRACED, has_memory
+from ...places import has_memory, is_traced
 from ...rate import Rate
 from ...step import MAX_STATES, Step
 from . import routes
 from .average import Group
 from .batches import Column, Columns
+from .layouts import Layouts, have_memory
 from .step import StepGroup
 
 if TYPE_CHECKING:
     from ...table import Table
 
-# Each is mapped over a whole list, which costs a tenth of a Python loop.
-Reader = Callable[[Any], Any]
-_LAYOUT: tuple[Reader, ...] = (Tensor.stride, attrgetter("dtype"), attrgetter("shape"))
-_KIND: tuple[Reader, ...] = (type, attrgetter("device"), Tensor.is_neg)
+# Skips autograd, and a bump of each tensor's version, which the table has made for all at once.
+UNRECORDED = getattr(torch._C, "_AutoDispatchBelowADInplaceOrView", torch.inference_mode)
 _UNREADABLE = (AttributeError, KeyError, RuntimeError, TypeError, ValueError)
-
-
-def _read(readers: Sequence[Reader], tensors: Column) -> list[list[object]]:
-    return [list(map(reader, tensors)) for reader in readers]
 
 
 def _row(entry: Entry, width: int, steps: bool) -> list[Any]:
@@ -83,6 +79,7 @@ class Lists:
         self._columns = Columns(columns)
         self._choose_what_to_check(cells, sealed, len(table.copied))
         self._odd: set[int] = set()
+        self._usual_grads: tuple[list[bool], Layouts] | None = None
         if self._loose:
             self._columns = Columns(())
             self._tensors.clear()
@@ -124,15 +121,10 @@ class Lists:
         self._owners, self._keys = ([cell[n] for _, _, cell in slots] for n in (0, 1))
         self._fixed = [] if self._loose else [cell for _, _, cell in fixed]
         self._tensors = [self._columns[c][member] for c, member in self._spots]
-        is_traced = any(tensor.device.type in TRACED for tensor in self._tensors)
-        self._mode: Callable[[], Any] = torch.no_grad if is_traced else torch.inference_mode
-        self._address: Reader = id if is_traced else Tensor.data_ptr
-        # An object that stays, at an address that stays, is of the kind that it was.
-        self._readers = _LAYOUT + _KIND if self._loose or is_traced else _LAYOUT
-        if all(map(Tensor.is_contiguous, self._tensors)):  # quicker to ask than the strides
-            self._readers = (Tensor.is_contiguous, *self._readers[1:])
-        self._layouts = _read(self._readers, self._tensors)
-        self._devices = [tensor.device for tensor in self._tensors]
+        self._is_traced = any(map(is_traced, self._tensors))
+        self._mode: Callable[[], Any] = torch.no_grad if self._is_traced else UNRECORDED
+        self._address: Callable[[Any], int] = id if self._is_traced else Tensor.data_ptr
+        self._layouts = Layouts(self._tensors)
         self._addresses = list(map(self._address, self._tensors))
 
     def _own(self, column: Column) -> Column:
@@ -159,17 +151,16 @@ class Lists:
             tensors = [*map(getitem, self._owners, self._keys), *self._fixed]
             if self.unwraps:
                 tensors = list(map(local, tensors))
-        if _read(self._readers, tensors) != self._layouts:
+        if not self._layouts.hold(tensors):
             return False
         addresses = list(map(self._address, tensors))
         # Only the first so many can be new objects.
         replaceable = len(tensors) if self.unwraps else len(self._keys)
         if addresses == self._addresses and all(map(is_, tensors, self._tensors[:replaceable])):
             return True
-        moved = set(compress(count(), map(ne, addresses, self._addresses)))
-        for at in moved.union(compress(count(), map(is_not, tensors, self._tensors))):
-            if not routes.is_plain(tensors[at]) or tensors[at].device != self._devices[at]:
-                return False
+        moved = list(compress(tensors, map(ne, addresses, self._addresses)))
+        if not self._have_memory(moved):
+            return False
         if not self._loose:
             columns = list(map(list, self._columns))
             for (c, member), tensor in zip(self._spots, tensors, strict=True):
@@ -190,22 +181,25 @@ class Lists:
 
     def check_grads(self, table: "Table", given: Column) -> None:
         """Raises for a gradient that cannot be used, and notes those with another layout."""
-        grads, params = self._own(given), self._columns[self._width]
+        grads = self._own(given)
         present = list(map(is_not, grads, repeat(None)))
-        grads, params = list(compress(grads, present)), list(compress(params, present))
-        self._odd = set()
-        try:
-            readers = _LAYOUT + _KIND[1:]
-            is_usual = routes.ORDINARY.issuperset(map(type, grads)) and all(map(has_memory, grads))
-            if is_usual and _read(readers, grads) == _read(readers, params):
+        grads = list(compress(grads, present))
+        with suppress(*_UNREADABLE):
+            known = self._usual_grads
+            if known and known[0] == present and known[1].hold(grads) and self._have_memory(grads):
                 return
-        except _UNREADABLE:
-            pass
-        for member, grad, param in zip(compress(count(), present), grads, params, strict=False):
+        self._odd, self._usual_grads = set(), None
+        for member, grad in zip(compress(count(), present), grads, strict=True):
+            param = self._columns[self._width][member]
             is_alike = routes.is_plain(grad) and grad.dtype == param.dtype
             if not (is_alike and routes.runs_beside(grad, param)):
                 checks.check_step(param, grad, (), table.label(self.indices[member], False))
                 self._odd.add(member)
+        if not self._odd:
+            self._usual_grads = present, Layouts(grads)
+
+    def _have_memory(self, tensors: list[Tensor]) -> bool:
+        return self._is_traced or have_memory(list(filter(Tensor.numel, tensors)))
 
     def run(self, given: Sequence[Column], rate: Rate, step: Step | None, capturing: bool) -> None:
         columns = Columns(list(map(self._own, given))) if self._loose else self._columns

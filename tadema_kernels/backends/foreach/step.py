@@ -1,18 +1,43 @@
-"""An optimizer's step: torch's fused operator where one fits, or else the reference in batches."""
+"""An optimizer's step: torch's own where that is as precise, or else the reference in batches."""
 
+from bisect import bisect
 from collections import defaultdict
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.rmsprop import rmsprop
 
-from ...places import TRACED
+from ...places import is_traced
 from ...reference import rules
 from ...reference.update import step_tensor
 from ...step import SETTINGS, Step
 from .batches import Batches, Column, Columns, batch_size
 
 _HAVE_FUSED = frozenset({"cpu", "cuda", "mps", "xpu"})
+
+
+def _rmsprop(
+    params: list[Tensor],
+    grads: list[Tensor],
+    states: list[list[Tensor]],
+    own: list[float],
+    options: dict[str, Any],
+) -> None:
+    """torch's has temporaries as large as its lists, so it gets a part of them at a time."""
+    alpha, eps, momentum, centered = own
+    options |= {"alpha": alpha, "eps": eps, "momentum": momentum, "centered": bool(centered)}
+    means, buffers = states[1] if centered else [], states[-1] if momentum else []
+    lists = [params, grads, states[0], means, buffers]
+    ends = list(accumulate(map(Tensor.numel, params)))
+    size, start = max(ends[-1] // 16, batch_size(params[0].device)), 0
+    while start < len(params):
+        stop = min(bisect(ends, ends[start] + size), len(params))
+        # It counts steps in tensors that it never reads; a table has counts of its own.
+        unread = [torch.zeros((), device="cpu")] * (stop - start)
+        rmsprop(*[each[start:stop] for each in lists], unread, foreach=True, **options)
+        start = stop
 
 
 class StepGroup:
@@ -31,17 +56,16 @@ class StepGroup:
         members = [i for i in self.members if grads[i] is not None and i not in odd]
         first = columns[self._columns[0]][self.members[0]]
         alone = [i for i in odd if i in self._slots]
-        if not members or self._step_fused(step, columns, grads, members, first):
-            pass
-        elif first.device.type in TRACED or step.counts.is_cuda:  # its counts may differ
-            alone += members
-        else:
-            self._step_in_batches(step, columns, grads, members, first.device)
+        if members and not self._step_in_torch(step, columns, grads, members, first):
+            if is_traced(first) or step.counts.is_cuda:  # the host cannot tell which counts agree
+                alone += members
+            else:
+                self._step_in_batches(step, columns, grads, members, first.device)
         for i in alone:
             param, *states = [columns[column][i] for column in self._columns]
             step_tensor(step, self._group, self._slots[i], param, grads[i], *states)
 
-    def _step_fused(
+    def _step_in_torch(
         self, step: Step, columns: Columns, grads: Column, members: list[int], first: Tensor
     ) -> bool:
         """False where torch has no such operator, or would round 16 bits to nearest."""
@@ -49,10 +73,12 @@ class StepGroup:
         lr, *numbers = step.settings[self._group * SETTINGS :][:SETTINGS]
         if first.dtype != torch.float32 or device.type not in _HAVE_FUSED:
             return False
-        if step.rule is rules.rmsprop or any(getattr(n, "is_cuda", False) for n in numbers):
+        if any(getattr(number, "is_cuda", False) for number in numbers):
             return False
         decay, decoupled, maximize, *own = map(float, numbers)
-        if step.rule is rules.sgd and (own[1] or decoupled):  # dampening spares a first step
+        if step.rule is rules.sgd and own[1]:  # dampening spares each parameter's first step
+            return False
+        if step.rule is rules.rmsprop and not (step.grad_scale is step.found_inf is None):
             return False
         is_remote = isinstance(lr, Tensor) and lr.is_cuda
         options: dict[str, Any] = {"weight_decay": decay, "maximize": bool(maximize)}
@@ -64,6 +90,10 @@ class StepGroup:
                 options[name] = (scalar != 0).float() if name == "found_inf" else scalar
         params, *states = [[columns[column][i] for i in members] for column in self._columns]
         given = [grads[i] for i in members]
+        if step.rule is rules.rmsprop:
+            if not is_remote:
+                _rmsprop(params, given, states, own, options)
+            return not is_remote
         if step.rule is rules.sgd:
             options |= {"momentum": own[0] if states else 0.0, "nesterov": bool(own[2])}
             buffers = states[0] if states else []
