@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from gc import get_referents
 from itertools import chain, repeat
 from operator import is_, is_not
 from typing import Any, Generic, TypeVar
@@ -54,23 +55,23 @@ class _Contents:
     def __init__(self, exact: list[Any], keys_only: list[Any]) -> None:
         containers = exact + keys_only
         self._empty = [container for container in containers if not container]
-        self._filled = list(filter(None, containers))
-        self._lengths = list(map(len, self._filled))
-        self._keys = list(_flatten(self._filled))
-        # These views follow their dicts.
-        self._exact = [dict.values(c) for c in exact if c and isinstance(c, dict)]
-        self._free = [dict.values(c) for c in keys_only if c and isinstance(c, dict)]
-        self._values = list(_flatten(self._exact))
-        self._unset = [value is None for value in _flatten(self._free)]
+        self._exact = list(filter(None, exact))
+        self._copies = [dict(c) if isinstance(c, dict) else list(c) for c in self._exact]
+        self._values = get_referents(*self._exact)  # the quickest way to all of them
+        self._free = list(filter(None, keys_only))
+        self._free_state = self._read_free()
+
+    def _read_free(self) -> list[list[object]]:
+        unset = map(is_, _flatten(map(dict.values, self._free)), repeat(None))
+        return [list(map(len, self._free)), list(_flatten(self._free)), list(unset)]
 
     def differ(self) -> bool:
-        return (
-            any(self._empty)
-            or list(map(len, self._filled)) != self._lengths
-            or any(map(is_not, _flatten(self._filled), self._keys))
-            or any(map(is_not, _flatten(self._exact), self._values))
-            or list(map(is_, _flatten(self._free), repeat(None))) != self._unset
-        )
+        if any(self._empty) or any(map(is_not, get_referents(*self._exact), self._values)):
+            return True
+        try:  # the values are the same objects, so this compares only keys and lengths
+            return self._exact != self._copies or self._read_free() != self._free_state
+        except RuntimeError:  # two tensors have swapped their keys
+            return True
 
 
 class Guard:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import sys
 import warnings
 from typing import Any
 
@@ -13,6 +14,10 @@ KERNELS = ("cpu", "cuda", "triton")
 NAMES = (*KERNELS, "foreach", "reference")
 _INTERFACE = 6  # kInterfaceVersion in csrc/row.h
 _REINSTALL = "then reinstall with `pip install --force-reinstall --no-deps --no-cache-dir -v .`"
+_COMPILER = {
+    "darwin": "run `xcode-select --install`",
+    "win32": "install Visual Studio Build Tools with Clang",
+}.get(sys.platform, "install g++ or clang++")
 
 
 class BackendUnavailableError(RuntimeError):
@@ -60,7 +65,7 @@ def _load_triton() -> Any:
 
 @functools.cache
 def _native_or_reason() -> Any:
-    return _extension("_native", "the C++ extension", "install g++ or clang++")
+    return _extension("_native", "the C++ extension", _COMPILER)
 
 
 @functools.cache
@@ -100,7 +105,8 @@ def describe(name: str) -> str:
         in_torch = {"foreach": "PyTorch's list operators", "reference": "plain PyTorch"}
         return in_torch.get(name, "Triton's interpreter")
     native = _native_or_reason()
-    threads = f"{torch.get_num_threads()} threads" if native.THREADED else "1 thread (no OpenMP)"
+    alone = "1 thread (torch's pool was not found)"
+    threads = f"{torch.get_num_threads()} threads" if native.THREADED else alone
     return f"{('portable code', 'AVX2', 'AVX-512')[native.BEST_ISA]}, {threads}"
 
 

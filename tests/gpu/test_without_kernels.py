@@ -40,6 +40,18 @@ def test_it_launches_no_more_than_averaged_model():
     )
 
 
+@pytest.mark.parametrize("shadow", [torch.float32, torch.bfloat16])
+def test_a_16_bit_model_with_a_mask(shadow):
+    model = fill(small_cnn(), 0).to("cuda", torch.bfloat16)
+    ema = tadema.EMA(model, Constant(0.75), dtype=shadow)
+    fill(model, 1)[1].running_mean.fill_(-float("inf"))
+    ema.update()
+    with no_sync():
+        ema.update()
+    assert_near(ema.shadows["4.weight"], 1 - 0.75**2)
+    assert_same(ema.shadows["1.running_mean"], model[1].running_mean.float())
+
+
 def test_a_model_that_is_partly_on_the_cpu():
     model = fill(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2).cuda()), 0)
     ema = tadema.EMA(model, Constant(0.75))

@@ -273,6 +273,9 @@ CHANGES = {
     "a negated view": lambda model: setattr(model[1], "square", torch._neg_view(model[1].square)),
     "a new parameter": lambda model: setattr(model[4], "bias", nn.Parameter(torch.randn(2))),
     "a new module": lambda model: model.__setitem__(4, nn.Linear(64, 2)),
+    "swapped parameters": lambda model: model[1]._parameters.update(
+        weight=model[1].bias, bias=model[1].weight
+    ),
     "a cast": lambda model: model.bfloat16(),
     "channels_last": lambda model: model.to(memory_format=torch.channels_last),
 }

@@ -190,7 +190,10 @@ def compare(ours, reference, number):
             # NaNs may differ in their bits, and torch's square roots are not exactly rounded.
             floats = [v for v in views if v.dtype not in INTEGERS]
             rooted = floats and ours.rule and ours.rule[0] is rules.rmsprop
-            slack = 8 * max(torch.finfo(v.dtype).eps for v in floats) if rooted else 0
+            is_inexact = rooted or (floats and ours.backend == "foreach")
+            slack = 8 * max(torch.finfo(v.dtype).eps for v in floats) if is_inexact else 0
+            if rooted and ours.backend == "foreach":  # the root of a variance that nearly cancels
+                slack = max(slack, 1e-3)
             torch.testing.assert_close(views, wanted, rtol=slack, atol=slack, equal_nan=True)
     blank(ours)
     beside = memory(ours)
@@ -199,11 +202,10 @@ def compare(ours, reference, number):
     assert torch.equal(beside, memory(ours))
     rewind(ours, after)
     rewind(reference, after)
-    return "launched" if outcome.launchers else "left to the reference"
+    return "launched" if outcome.launchers or outcome.lists else "left to the reference"
 
 
-@pytest.mark.parametrize("kind", ["pairs", "group", "step"])
-def test_hostile_lists_give_the_reference_or_change_nothing(kernel, kind):
+def check_hostile_lists(kernel, kind):
     outcomes = Counter()
     for seed in range((8 if kernel.interpreted else 40) * EFFORT):
         worlds = [World(seed, kind, name, kernel.device) for name in (kernel.backend, "reference")]
@@ -215,6 +217,17 @@ def test_hostile_lists_give_the_reference_or_change_nothing(kernel, kind):
             for world in worlds:
                 world.disturb()
     assert outcomes["launched"] > outcomes["refused"] > 0, outcomes
+
+
+@pytest.mark.parametrize("kind", ["pairs", "group", "step"])
+def test_hostile_lists_give_the_reference_or_change_nothing(kernel, kind):
+    check_hostile_lists(kernel, kind)
+
+
+@pytest.mark.parametrize("kind", ["pairs", "group", "step"])
+@pytest.mark.parametrize("engine", ["foreach"], indirect=True)
+def test_hostile_lists_with_no_kernel(engine, kind):
+    check_hostile_lists(engine, kind)
 
 
 @pytest.mark.parametrize("loose", [False, True])

@@ -61,7 +61,11 @@ class Lists:
             and not entry._replace(grad=None).is_apart()
         ]
         self._idle = {i for i in flat if routes.is_own_shadow(rows[i])}
-        busy = {i: list(map(_if_in_memory, row)) for i, row in rows.items() if i not in self._idle}
+        busy = {
+            e.index: list(map(_if_in_memory, rows[e.index] + [local(e.grad)] * steps))
+            for e in entries
+            if e.index not in self._idle
+        }
         shared = routes.overlapping(busy, width) if flat else set()
         self.indices = [i for i in flat if i not in shared]
         self._has_all = len(self.indices) == len(entries)

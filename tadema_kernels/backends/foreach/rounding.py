@@ -12,12 +12,12 @@ class Rounder:
 
     def __init__(self, length: int, dtype: torch.dtype, device: torch.device) -> None:
         self._limits = torch.finfo(dtype)
-        x = torch.arange(length + _VALUES, dtype=torch.int32, device=device) % _VALUES
+        x = torch.arange(length + _VALUES, dtype=torch.int32, device="cpu") % _VALUES
         for factor in (0x2C1B, 0x297B, 0x5BD3):  # odd, so each round permutes the 16-bit words
             x = (x ^ x >> 7) * factor % _VALUES
         # No finer than fp32 can add to a 16-bit significand.
         steps = int(2**23 * self._limits.eps)
-        self._noise = (x // (_VALUES // steps)).float() / steps
+        self._noise = ((x // (_VALUES // steps)).float() / steps).to(device)
 
     def round_(self, x: Tensor, power: Tensor, key: int) -> None:
         """`power` is scratch. What lies beyond the largest number is left for the cast."""

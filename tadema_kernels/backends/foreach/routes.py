@@ -9,6 +9,7 @@ from torch.nn import Parameter
 
 from ...checks import FLOATS, KERNEL_DTYPES, is_dense, is_strided
 from ...places import has_memory, place, reach
+from ...step import MAX_STATES
 
 ORDINARY = frozenset({Tensor, Parameter})
 Row = Sequence[Any]  # an entry's shadows, parameter and states; None for those that it lacks
@@ -50,13 +51,17 @@ def is_own_shadow(row: Row) -> bool:
 
 
 def overlapping(rows: Mapping[int, Row], width: int) -> set[int]:
-    """The entries in any run of overlapping tensors of which one is written."""
+    """The entries in any run of overlapping tensors of which one is written.
+
+    A row may end with a gradient, which several parameters may share.
+    """
     spaces: dict[Hashable, list[tuple[int, int, int, bool]]] = defaultdict(list)
     for i, row in rows.items():
         for column, tensor in enumerate(row):
             if isinstance(tensor, Tensor) and tensor.numel():
                 space, begin = place(tensor)
-                is_written = column != width or len(row) > width + 1
+                is_stepped = len(row) > width + 1
+                is_written = column < width or (is_stepped and column <= width + MAX_STATES)
                 spaces[space].append((begin, begin + reach(tensor), i, is_written))
     found: set[int] = set()
     for spans in spaces.values():
