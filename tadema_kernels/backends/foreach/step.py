@@ -68,7 +68,7 @@ class StepGroup:
     def _step_in_torch(
         self, step: Step, columns: Columns, grads: Column, members: list[int], first: Tensor
     ) -> bool:
-        """False where torch has no such operator, or would round 16 bits to nearest."""
+        """False where torch has no such step, or one that may ignore a scaler or round 16 bits."""
         device = first.device
         lr, *numbers = step.settings[self._group * SETTINGS :][:SETTINGS]
         if first.dtype != torch.float32 or device.type not in _HAVE_FUSED:
@@ -78,7 +78,8 @@ class StepGroup:
         decay, decoupled, maximize, *own = map(float, numbers)
         if step.rule is rules.sgd and own[1]:  # dampening spares each parameter's first step
             return False
-        if step.rule is rules.rmsprop and not (step.grad_scale is step.found_inf is None):
+        is_scaled = step.grad_scale is not None or step.found_inf is not None
+        if is_scaled and (step.rule is rules.rmsprop or device.type == "mps"):
             return False
         is_remote = isinstance(lr, Tensor) and lr.is_cuda
         options: dict[str, Any] = {"weight_decay": decay, "maximize": bool(maximize)}
