@@ -32,7 +32,7 @@ def _turn(rate: Rate) -> int:
 
 
 class Group:
-    """Entries with shadows of one dtype on one device. `params` is their column's number.
+    """Entries with shadows of one dtype on one device. `column` is that of their parameters.
 
     Shadows that are `exposed` may be read after any update, so each update looks for NaN in them.
     """
@@ -93,14 +93,13 @@ class Group:
     def _update_exactly(self, columns: Columns, k: int, rate: Rate) -> None:
         """The reference's arithmetic, a batch at a time. It needs nothing from the host."""
         for dtype, members in self._by_dtype.items():
-            with self._batched(
-                ("exact", dtype), members, columns, 0, self._dtype, dtype
-            ).memory() as batches:
+            batches = self._batched(("exact", dtype), members, columns, 0, self._dtype, dtype)
+            with batches.memory():
                 for batch in batches:
                     for row, column in enumerate((k, self._params)):
                         torch._foreach_copy_(batch.views[row], columns.pick(column, batch))
                     first = batch.parts[0]
-                    index = first.member + ((first.start or 0) * 0x9E3779B1 & WORD)
+                    index = first.member + (first.start or 0) * 0x9E3779B1  # keys its own noise
                     update_pair(batch.flat[0], batch.flat[1], rate, index & WORD, self._copied)
                     torch._foreach_copy_(columns.pick(k, batch), batch.views[0])
 

@@ -24,8 +24,8 @@ def _read(tensors: Sequence[Tensor]) -> list[list[object]]:
 def compiled_check(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
     """torch.compile's own, several times quicker than `_read`. It is private, and may go."""
     with suppress(AttributeError, TypeError):
-        kind = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
-        return kind(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
+        kind = torch._C._dynamo.guards.TensorGuards
+        return kind(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     return None
 
 

@@ -28,6 +28,7 @@ def _rmsprop(
     """torch's has temporaries as large as its lists, so it gets a part of them at a time."""
     alpha, eps, momentum, centered = own
     options |= {"alpha": alpha, "eps": eps, "momentum": momentum, "centered": bool(centered)}
+    options["foreach"] = True
     means, buffers = states[1] if centered else [], states[-1] if momentum else []
     lists = [params, grads, states[0], means, buffers]
     ends = list(accumulate(map(Tensor.numel, params)))
@@ -36,7 +37,8 @@ def _rmsprop(
         stop = min(bisect(ends, ends[start] + size), len(params))
         # It counts steps in tensors that it never reads; a table has counts of its own.
         unread = [torch.zeros((), device="cpu")] * (stop - start)
-        rmsprop(*[each[start:stop] for each in lists], unread, foreach=True, **options)
+        parts: Any = [*[each[start:stop] for each in lists], unread]
+        rmsprop(*parts, **options)
         start = stop
 
 
@@ -68,7 +70,7 @@ class StepGroup:
     def _step_in_torch(
         self, step: Step, columns: Columns, grads: Column, members: list[int], first: Tensor
     ) -> bool:
-        """False where torch has no such step, or one that may ignore a scaler or round 16 bits."""
+        """False where torch has no such step, or would refuse a scaler or lose a 16-bit one."""
         device = first.device
         lr, *numbers = step.settings[self._group * SETTINGS :][:SETTINGS]
         if first.dtype != torch.float32 or device.type not in _HAVE_FUSED:
