@@ -6,6 +6,7 @@
 
 import argparse
 import sys
+import warnings
 from dataclasses import fields
 from importlib.metadata import version
 from pathlib import Path
@@ -98,7 +99,9 @@ def _average(
     **rest: Any,
 ) -> None:
     decays = _schedule_from(schedule) if schedule else None
-    shares = select(listing(paths), last, weights, decays)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the averaging gives them
+        shares = select(listing(paths), last, weights, decays)
     average_checkpoints(paths, output, last=last, weights=weights, schedule=decays, **rest)
     for path, share in shares:
         print(f"{share:8.2%}  {path}")

@@ -81,6 +81,29 @@ def test_state_dicts_under_any_names(tmp_path):
         average(paths, key="E")
 
 
+def test_a_sole_state_dict_is_the_models_under_any_name(tmp_path):
+    inputs = states()
+    logs = [{"train_losses": torch.rand(i + 2), "rng": torch.get_rng_state()} for i in range(3)]
+    paths = saved(tmp_path, [{"net": inputs[i], **logs[i]} for i in range(3)])
+    assert_mean(average(paths), inputs)
+    result = torch.load(average(paths, tmp_path / "mean.pt"))
+    assert_mean(result.pop("net"), inputs)
+    assert_same(result, logs[-1])
+
+
+def test_a_sole_dict_may_hold_training_state_too(tmp_path):
+    inputs = states()
+    nested = [{"app": {"net": each, "scaler": {"scale": torch.rand(2)}}} for each in inputs]
+    result = torch.load(average(saved(tmp_path, nested), tmp_path / "mean.pt"))["app"]
+    assert_mean(result["net"], inputs)
+    assert_same(result["scaler"], nested[-1]["app"]["scaler"])
+
+
+def test_a_file_is_not_written_under_a_folders_name(tmp_path):
+    with pytest.raises(ValueError, match="names a folder"):
+        average(saved(tmp_path, states()), f"{tmp_path}/mean/")
+
+
 def test_a_state_dict_that_only_the_last_has(tmp_path):
     inputs = states(2)
     paths = saved(tmp_path, [inputs[0], {"model": inputs[1], "ema": states(1)[0]}])

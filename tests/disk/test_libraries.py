@@ -86,6 +86,17 @@ def test_peft_adapters(tmp_path, gpt2, last_is_safetensors):
     assert_mean(peft.get_peft_model_state_dict(loaded), inputs)
 
 
+def test_adapters_that_are_scaled_differently_are_refused(tmp_path, gpt2):
+    peft = pytest.importorskip("peft")
+    for alpha in (8, 16):
+        model = peft.get_peft_model(gpt2, peft.LoraConfig(lora_alpha=alpha, fan_in_fan_out=True))
+        model.save_pretrained(tmp_path / f"run{alpha}")
+        gpt2 = model.unload()
+        vars(gpt2).pop("peft_config", None)
+    with pytest.raises(ValueError, match=r"run8.* has lora_alpha=8, but .*run16.* has 16"):
+        average(tmp_path)
+
+
 def test_a_folder_with_a_model_in_each_subfolder(tmp_path, gpt2):
     inputs = {"encoder": [], "decoder": []}
     for i in range(2):

@@ -115,6 +115,49 @@ def test_last_goes_by_step_number(tmp_path, name):
     assert_mean(average(paths, weights=[1, 2, 0, 4]), inputs, [4, 1, 2, 0])
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        "m-500 m-1.5k m-500k m-1M",
+        "step500 step1k step2K",
+        "epoch0_step900 epoch1_step100 epoch1_step900",
+        "epoch3_500 epoch3_1000 epoch4_10",
+        "epoch=0-step=4 epoch=0-step=4-v1 epoch=1-step=8",
+        "model_500_acc71 model_1000_acc70 model_1500_acc9",
+        "acc71_500 acc70_1000 acc9_1500",
+        "0.91_500 0.35_1000",
+        "model-500 model-1000-fp16",
+    ],
+)
+def test_the_order_of_odd_names(tmp_path, names):
+    paths = [tmp_path / f"{name}.pt" for name in names.split()]
+    inputs = states(len(paths))
+    list(map(torch.save, inputs, paths))
+    for last in range(1, len(paths)):
+        assert_mean(average(paths[::-1], last=last), inputs[-last:])
+
+
+def test_a_series_is_sorted_beside_a_name_without_a_step(tmp_path):
+    inputs, paths = states(), [tmp_path / f"{n}.ckpt" for n in ("epoch=9", "epoch=10", "last")]
+    list(map(torch.save, inputs, paths))
+    assert_mean(average(sorted(paths), schedule=schedules.Constant(0.75)), inputs, [9, 3, 4])
+
+
+def test_a_pattern_stands_for_its_matches_from_the_oldest(tmp_path):
+    inputs = states()
+    saved(tmp_path, inputs)
+    assert_mean(average(tmp_path / "step-*.pt", weights=torch.arange(1, 4)), inputs, [1, 2, 3])
+    with pytest.raises(FileNotFoundError, match=r"no checkpoint at .*\*\.ckpt"):
+        average(tmp_path / "*.ckpt")
+    with pytest.raises(TypeError, match="by its path, not as a dict"):
+        average(inputs)
+
+
+def test_a_decay_meant_for_single_steps_is_pointed_out(tmp_path):
+    with pytest.warns(UserWarning, match=r"99\.8% to the oldest"):
+        average(saved(tmp_path, states()), schedule=schedules.Constant(0.999))
+
+
 def test_names_without_steps_keep_their_order(tmp_path):
     inputs, paths = states(), [tmp_path / name for name in ("c.pt", "a.pt", "last.pt")]
     list(map(torch.save, inputs, paths))
@@ -149,6 +192,7 @@ def test_a_schedule_gives_what_an_ema_would_hold(tmp_path, schedule):
         ({"weights": [1, 1, 1], "schedule": schedules.Uniform()}, "either"),
         ({"schedule": 0.9}, r"Constant\(0.9\)"),
         ({"last": 4}, "more than the 3"),
+        ({"key": "state_dict_ema"}, "no checkpoint has the key"),
         ({"last": 0}, "last must be"),
     ],
 )

@@ -58,8 +58,8 @@ def average_checkpoints(
     them. Names, dtypes, integers and all that is not a weight come from the last checkpoint.
 
     Args:
-        paths: The checkpoints, or the folder of a run that holds them. They are put in order of
-            the step numbers in their names, if each has one.
+        paths: The checkpoints, a glob of them, or the folder of a run that holds them. They are
+            put in order of the epoch and step numbers in their names. Others keep their places.
         output: Where to write a checkpoint of the same kind as the last. With the suffix of
             another format, such as ".safetensors", it gets the model's state dict alone.
         last: Average only so many, those with the highest step numbers.
@@ -81,8 +81,13 @@ def average_checkpoints(
         check_apart(path, given)
     checkpoints = [Checkpoint(each, key) for each in chosen]
     newest = checkpoints[-1]
-    if path is not None:
-        check_free(path, newest, overwrite)
+    if key is not None and all(each.sections[MAIN].is_bare for each in checkpoints):
+        raise ValueError(
+            f"no checkpoint has the key {key!r}: they are bare state dicts; leave `key` out, or "
+            "give the files or subfolders that hold those weights"
+        )
+    if output is not None:
+        check_free(output, newest, overwrite)
     is_copy = path is not None and keeps_kind(path, newest)
     tensors = match(checkpoints, newest.sections if is_copy else [MAIN])
     with closing(_means(checkpoints, tensors, Mean(shares), progress)) as blocks:

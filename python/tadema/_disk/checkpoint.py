@@ -76,6 +76,11 @@ class Checkpoint:
         self.path = path
         self.files, groups = folders.contents(path) if path.is_dir() else ([path], {"": [path]})
         self._versions = list(map(_version, self.files))
+        self.adapter_scales = {
+            file.relative_to(path): folders.adapter_scale(file)
+            for file in self.files
+            if file.name == "adapter_config.json" and file != path
+        }
         models = {}
         for name, paths in groups.items():
             if not (name and _may_be_other_data(name, paths)):

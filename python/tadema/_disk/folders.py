@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from .distributed import METADATA
 
@@ -11,6 +12,7 @@ TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".tar")
 SUFFIXES = (".safetensors", *TORCH_SUFFIXES)
 SHARD = re.compile(r"-\d+-of-\d+")
 _INDEX = re.compile(r"(.+\.(?:safetensors|bin))\.index(\.\w+)?\.json")
+_ADAPTER_SCALE = ("lora_alpha", "alpha_pattern", "use_rslora")
 # What only resuming needs, as transformers and Accelerate name it.
 _TRAINING_STATE = re.compile(
     r"(optimizer|scheduler|scaler|sampler|rng_state|random_states|tadema)([-_]\w+)?\.(pt|pth|bin)"
@@ -72,6 +74,15 @@ def contents(folder: Path) -> tuple[list[Path], dict[str, list[Path]]]:
             name = Path(_weights_name(path)).relative_to(folder).as_posix()
             groups.setdefault(name, []).append(path)
     return files, groups
+
+
+def adapter_scale(path: Path) -> dict[str, Any]:
+    """The settings in PEFT's config that scale an adapter, and that its shapes do not show."""
+    try:
+        config = json.loads(path.read_bytes())
+        return {key: config.get(key) or None for key in _ADAPTER_SCALE}
+    except (AttributeError, ValueError) as error:
+        raise ValueError(f"{path} is not an adapter's config: {error!r}") from error
 
 
 def describes_one_model(folder: Path) -> bool:

@@ -100,9 +100,22 @@ def _paired(last: Checkpoint, other: Checkpoint, section: str) -> Tensors:
     return {name: theirs[names[twin]] for name, twin in twins.items()}
 
 
+def _check_scales(last: Checkpoint, other: Checkpoint) -> None:
+    for file in last.adapter_scales.keys() & other.adapter_scales.keys():
+        ours, theirs = last.adapter_scales[file], other.adapter_scales[file]
+        if key := next((key for key in ours if ours[key] != theirs[key]), None):
+            raise ValueError(
+                f"{other.path / file} has {key}={theirs[key]}, but {last.path / file} has "
+                f"{ours[key]}; adapters that are scaled differently must be merged into their "
+                "model before they are averaged"
+            )
+
+
 def match(checkpoints: Sequence[Checkpoint], sections: Collection[str]) -> list[Versions]:
     """The tensors to average. Those that are tied in the last checkpoint come once."""
     last = checkpoints[-1]
+    for each in checkpoints:
+        _check_scales(last, each)
     found: dict[Stored, Versions] = {}
     for name in sections:
         section = last.sections[name]

@@ -1,5 +1,6 @@
 """Puts the mean into a copy of the last checkpoint, or into a state dict in memory."""
 
+import os
 import shutil
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -46,11 +47,14 @@ def check_apart(output: Path, inputs: Sequence[Path]) -> None:
             )
 
 
-def check_free(output: Path, last: Checkpoint, overwrite: bool) -> None:
+def check_free(given: str | os.PathLike[str], last: Checkpoint, overwrite: bool) -> None:
     """Even with `overwrite`, a folder may hold only files that the new one will have too."""
+    output = Path(given)
+    is_folder = last.path.is_dir() and keeps_kind(output, last)
+    if not is_folder and os.fspath(given).endswith(("/", os.sep)):
+        raise ValueError(f"the output {given} names a folder, but the average is one file; name it")
     if not output.exists():
         return
-    is_folder = last.path.is_dir() and keeps_kind(output, last)
     if not (output.is_dir() if is_folder else output.is_file()):
         kind = "folder" if is_folder else "regular file"
         raise FileExistsError(f"the output {output} exists, and is not a {kind}; choose another")

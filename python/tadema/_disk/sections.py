@@ -13,7 +13,8 @@ MAIN = ""
 _MODEL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "module")
 _TRAINING_STATE = re.compile(
     r"(.*_)?(opt|optim|optimi[sz]ers?|schedulers?|scaler|rng)(_.*)?"
-    r"|loops|hyper_parameters|metrics?|loss(es)?|history|(ModelCheckpoint|EarlyStopping).*"
+    r"|((train|val|valid|test|eval)_)?(metrics?|loss(es)?|history)"
+    r"|loops|hyper_parameters|(ModelCheckpoint|EarlyStopping).*"
 )
 
 
@@ -23,6 +24,7 @@ class Section:
 
     entries: dict[str, Any] = field(default_factory=dict)
     is_loose: bool = False  # one tensor beside the state dicts, which need not be a weight
+    is_bare: bool = False  # the whole file, under no key
 
     @property
     def tensors(self) -> dict[str, Stored]:
@@ -53,7 +55,7 @@ def _model_keys(leaves: Leaves) -> Keys:
 
 def _under(leaves: Leaves, way: Keys) -> Section:
     inside = (keys for keys in leaves if keys[: len(way)] == way)
-    return Section({".".join(keys[len(way) :]): leaves[keys] for keys in inside})
+    return Section({".".join(keys[len(way) :]): leaves[keys] for keys in inside}, is_bare=not way)
 
 
 def _chosen(leaves: Leaves, key: str) -> Section:
@@ -67,6 +69,17 @@ def _is_scalar(value: object) -> bool:
     return isinstance(value, Stored) and value.numel == 1
 
 
+def _without_scores(weights: Leaves) -> Leaves:
+    """The file's dicts of tensors, unless a tensor beside them may be a weight too."""
+    nested = {keys: value for keys, value in weights.items() if len(keys) > 1}
+    only_scores = all(
+        _is_scalar(value) or _TRAINING_STATE.fullmatch("".join(keys))
+        for keys, value in weights.items()
+        if len(keys) < 2
+    )
+    return nested if nested and only_scores else weights
+
+
 def split(leaves: Leaves, key: str | None) -> dict[str, Section]:
     """With `key`, only what lies under it."""
     leaves = _candidates(leaves)
@@ -75,9 +88,10 @@ def split(leaves: Leaves, key: str | None) -> dict[str, Section]:
     weights = {k: v for k, v in leaves.items() if not any(map(_TRAINING_STATE.fullmatch, k[:-1]))}
     model = _model_keys(weights)
     if not model:
-        nested = {keys: value for keys, value in weights.items() if len(keys) > 1}
-        only_scores = all(_is_scalar(value) for keys, value in weights.items() if len(keys) < 2)
-        return {MAIN: _under(nested if nested and only_scores else weights, ())}
+        leaves = _without_scores(weights)
+        ways = {keys[:1] if len(keys) > 1 else () for keys in leaves}
+        if len(ways) != 1 or not (model := ways.pop()):  # a sole dict is the model's, by any name
+            return {MAIN: _under(leaves, ())}
     sections = {MAIN: _under(leaves, model)}
     for keys, value in weights.items():
         shared = next((i for i, own in enumerate(model) if keys[i] != own), None)

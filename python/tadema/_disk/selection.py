@@ -1,10 +1,12 @@
 """Which checkpoints are averaged, in what order, and with what shares."""
 
+import glob
 import os
-import re
-from collections import defaultdict
+import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+
+from torch import Tensor
 
 from tadema_kernels import checked_count, checked_number
 
@@ -12,55 +14,46 @@ from .._core.profiles import profile
 from .._model.pairing import listed
 from ..schedules import Schedule
 from .folders import describes_one_model, is_checkpoint
+from .order import NUMBER, families, in_order, order_of, steps_of
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
-_LABELLED = [
-    re.compile(rf"(?<![a-z])(?:{label})s?[=_-]?(\d+)", re.IGNORECASE)
-    for label in ("step|iter|iteration|update", "epoch|ep")
-]
-_NUMBER = re.compile(r"\d+(?:\.\d+)?")  # one with a fraction is a score
-
-
-def _numbers_in(names: Sequence[str]) -> list[int] | None:
-    """A number for each name, all different: one labelled as a step, or the last that varies."""
-    columns = [[(label.findall(name) or [""])[-1] for name in names] for label in _LABELLED]
-    columns += zip(*(_NUMBER.findall(name)[::-1] for name in names), strict=False)  # type: ignore[arg-type]
-    for column in columns:
-        if all(map(str.isdecimal, column)) and len(set(map(int, column))) == len(names):
-            return list(map(int, column))
-    return None
-
-
-def _steps(paths: Sequence[Path]) -> list[int] | None:
-    """From the innermost part of the paths that differs, as in checkpoint-500/model.safetensors."""
-    parts = zip(*(Path(os.path.abspath(path)).parts[::-1] for path in paths), strict=False)
-    names = next((names for names in parts if len(set(names)) > 1), None)
-    return names and _numbers_in(names)  # type: ignore[return-value]
 
 
 def _of_run(folder: Path) -> list[Path]:
     """The checkpoints in a folder whose names differ only in their numbers."""
-    families = defaultdict(list)
-    for path in sorted(folder.iterdir()):
-        if _NUMBER.search(path.name) and is_checkpoint(path):
-            families[_NUMBER.sub("*", path.name)].append(path)
-    series = {pattern: paths for pattern, paths in families.items() if len(paths) > 1}
+    numbered = sorted(path for path in folder.iterdir() if NUMBER.search(path.name))
+    paths = list(filter(is_checkpoint, numbered))
+    series = {
+        pattern: [paths[i] for i in places]
+        for pattern, places in families(path.name for path in paths).items()
+        if len(places) > 1
+    }
     if len(series) > 1:
         raise ValueError(f"{folder} holds several series, {listed(series)}; give the files of one")
     if not series and not describes_one_model(folder):
         raise ValueError(f"{folder} holds no series of numbered checkpoints; list those to average")
-    found = next(iter(series.values()), [folder])
-    return [path for _, path in sorted(zip(_steps(found) or range(len(found)), found, strict=True))]
+    return in_order(next(iter(series.values()), [folder]))
+
+
+def _expanded(path: object) -> list[Path]:
+    """The path itself, or what it matches as a pattern that no shell has expanded."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(
+            f"a checkpoint must be given by its path, not as a {type(path).__name__}; save it first"
+        )
+    if Path(path).exists():
+        return [Path(path)]
+    if matches := sorted(filter(os.path.exists, glob.glob(os.fspath(path)))):
+        return in_order(list(map(Path, matches)))
+    raise FileNotFoundError(f"there is no checkpoint at {path}")
 
 
 def listing(paths: Paths) -> list[Path]:
     """All that were given. A run's folder, given alone, stands for its checkpoints."""
-    given = [Path(paths)] if isinstance(paths, str | os.PathLike) else list(map(Path, paths))
+    patterns = [paths] if isinstance(paths, str | os.PathLike) else paths
+    given = [path for pattern in patterns for path in _expanded(pattern)]
     if not given:
         raise ValueError("there are no checkpoints to average; did a pattern match nothing?")
-    for path in given:
-        if not path.exists():
-            raise FileNotFoundError(f"there is no checkpoint at {path}")
     return _of_run(given[0]) if len(given) == 1 and given[0].is_dir() else given
 
 
@@ -73,7 +66,14 @@ def _shares(count: int, weights: Iterable[float] | None, schedule: Schedule | No
                 f"schedule must be a schedule, such as tadema.schedules.Constant({schedule!r})"
             )
         initial, first, *later = profile(schedule, count).tolist()
+        if later and initial + first > 0.9:
+            warnings.warn(
+                f"{schedule!r} gives {initial + first:.1%} to the oldest checkpoint, since each "
+                "counts as one update; use a lower decay",
+                stacklevel=4,
+            )
         return [initial + first, *later]
+    weights = weights.tolist() if isinstance(weights, Tensor) else weights
     given = (
         [1.0] * count if weights is None else [checked_number("a weight", w, 0) for w in weights]
     )
@@ -91,17 +91,16 @@ def select(
     schedule: Schedule | None,
 ) -> list[tuple[Path, float]]:
     """Each checkpoint with its share, by step where the names tell it, and else as given."""
-    steps = _steps(paths)
-    order = sorted(range(len(paths)), key=steps.__getitem__ if steps else None)
+    order = order_of(paths)
     if last is not None:
         if checked_count("last", last, 1) > len(paths):
             raise ValueError(f"last={last} asks for more than the {len(paths)} checkpoints given")
-        if steps is None and last < len(paths):
-            unnumbered = [str(path) for path in paths if not _NUMBER.search(path.name)]
+        if steps_of(paths) is None and last < len(paths):
+            unnumbered = [str(path) for path in paths if not NUMBER.search(path.name)]
             raise ValueError(
                 f"`last` needs a different step number in each name, which "
-                f"{listed(unnumbered or list(map(str, paths)))} cannot give; list the "
-                "checkpoints to average instead"
+                f"{listed(unnumbered or list(map(str, paths)))} cannot give; give the run's "
+                "folder, or list the checkpoints to average"
             )
         order = order[-last:]
     shares = _shares(len(order), weights, schedule)
