@@ -279,7 +279,7 @@ def changed(name, value):
         (changed("0.bias", torch.ones(3, device="meta")), "'0.bias' .* meta"),
         (changed("2.bias", [1, 2, 3]), "not a tensor"),
         (changed("2.weight", torch.ones(3, 3)), "ties"),
-        (lambda state: {"model": state, "ema": state}, "the average's own state dict"),
+        (lambda state: {"model": state, "ema": state}, "under 'model', 'ema'; pass"),
         (lambda state: {"shadow_params": [torch.ones(3)] * 2}, "lists 2 tensors"),
         (lambda state: {"shadow_params": [torch.ones(3)] * 5}, "'0.weight' in the source"),
         (lambda state: {"initted": False, "step": 0}, "no averaged tensor"),
@@ -298,6 +298,24 @@ def test_a_mismatch_changes_nothing(spoil, message):
     after = ema.state_dict()
     torch.testing.assert_close(dict(after.pop("shadows")), before.pop("shadows"), rtol=0, atol=0)
     assert after == before
+
+
+def test_an_iterator_of_parameters():
+    ema, source = tadema.EMA(nn.Linear(2, 2), Constant(0.9)), nn.Linear(2, 2)
+    ema.load_average(source.parameters())
+    assert_same(ema.averaged_state_dict(), source.state_dict())
+
+
+def test_an_adapter_as_peft_saves_it():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, target_modules=["0", "1"], modules_to_save=["2"], use_dora=True)
+    base = nn.Sequential(nn.Embedding(3, 3), nn.Linear(3, 3), nn.Linear(3, 3))
+    model = peft.get_peft_model(base, config)
+    adapter = {k: torch.randn_like(v) for k, v in peft.get_peft_model_state_dict(model).items()}
+    ema = tadema.EMA(model)
+    ema.load_average(adapter, step=500)
+    with ema.applied():
+        assert_same(peft.get_peft_model_state_dict(model), adapter)
 
 
 def test_a_list_that_fits_two_ways_is_refused():

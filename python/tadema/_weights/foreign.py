@@ -3,8 +3,9 @@
 It becomes a checkpoint of our own, so the usual load checks it and copies it.
 """
 
+import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,9 +18,15 @@ from .._core.memory import holds
 from .._model.pairing import listed
 from .._model.selection import is_packed, trains
 from .._model.tensors import ModelTensors
-from .._torch.modules import plain_names, without_wrappers
+from .._torch.modules import plain_names, tree_leaves, without_wrappers
 from ..schedules import Constant, HalfLife, Schedule, weight_at
 from . import checkpoint
+
+# PEFT saves a LoRA without the adapter's name, which the model's own names have.
+_ADAPTER_NAME = re.compile(
+    r"(\.lora_magnitude_vector)\.[^.]+\.weight$|(\.lora_(?:embedding_)?[AB])\.[^.]+"
+    r"|\.modules_to_save\.[^.]+"
+)
 
 
 class Source(NamedTuple):
@@ -33,8 +40,8 @@ def _below(prefix: str, state: Mapping[str, Any]) -> dict[str, Any]:
 
 def _recognise(state: Any, model: ModelTensors, schedule: Schedule) -> Source:
     """Finds the average and its count."""
-    if isinstance(state, list | tuple):
-        return Source(state)
+    if isinstance(state, list | tuple | Iterator):
+        return Source(list(state))
     if not isinstance(state, Mapping):
         raise TypeError(
             f"load_average takes a state dict, not a {type(state).__name__}; pass an object's "
@@ -89,8 +96,9 @@ def _by_name(tensors: Mapping[str, Any], model: ModelTensors) -> dict[str, Any]:
     """Under the model's names: without wrappers' keys, or a prefix that all of them share."""
     bare: dict[str, str | None] = {}
     for name in model.index:  # a submodule of the model may itself be called "module"
-        key = without_wrappers(name)
-        bare[key] = None if key in bare else name
+        plain = without_wrappers(name)
+        for key in {plain, _ADAPTER_NAME.sub(r"\1\2", plain)}:
+            bare[key] = None if key in bare else name
 
     def ours(key: str) -> str:
         return key if key in model.index else bare.get(without_wrappers(key)) or key
@@ -109,12 +117,21 @@ def _by_name(tensors: Mapping[str, Any], model: ModelTensors) -> dict[str, Any]:
     return named
 
 
+def _is_state_dict(value: Any) -> bool:
+    return isinstance(value, Mapping) and any(isinstance(v, Tensor) for v in tree_leaves(value))
+
+
 def _refuse_misfits(named: Mapping[str, Any], model: ModelTensors) -> None:
     """Also in what is not tracked, since a misfit there shows that this is another model's."""
     unknown = [name for name in named if name not in model.index]
     if unknown and isinstance(module := model.model, nn.Module):  # extra state, or quantizers'
         others = set(plain_names(module, module.state_dict()))
         unknown = [name for name in unknown if name not in others]
+    if inner := [key for key in unknown if _is_state_dict(named[key])]:
+        raise ValueError(
+            f"the source holds other state dicts, under {listed(inner)}; pass the average's own "
+            "state dict from among them"
+        )
     if unknown:
         raise ValueError(
             f"the source has {listed(unknown)}, which the model lacks: it has "
