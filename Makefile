@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*)
 
-.PHONY: demo test test-simulated lint bench chart paper gpu-check gpu-sweep gpu-rehearsal clean simulator simulator-libraries
+.PHONY: demo test test-simulated test-cross lint bench chart paper gpu-check gpu-sweep gpu-rehearsal clean simulator simulator-libraries
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/python examples/digits.py
@@ -19,6 +19,10 @@ test-simulated: $(VENV)/.installed-dev
 	SIM_MODE=lazy SIM_DEVICES=1 $(SIMULATED) $(ARGS)
 	SIM_MODE=lazy SIM_DEVICES=2 $(SIMULATED) $(STREAM_TESTS) -k "not launch_count" $(ARGS)
 	SIM_MODE=eager SIM_DEVICES=2 $(SIMULATED) $(STREAM_TESTS) -k "not launch_count" $(ARGS)
+
+# The CPU kernel for Arm, for Windows and with Clang. It names the compilers and emulators it lacks.
+test-cross: $(VENV)/.installed-dev
+	$(BIN)/pytest -q tests/cross/check_platforms.py $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -18,7 +18,7 @@ LIMITED_API = "0x030A0000"
 # value, and let the compiler vectorise selects.
 CODE_FLAGS = ["-O3", "-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno"]
 CXX_FLAGS = ["-std=c++17", "-g0", "-fvisibility=hidden", *CODE_FLAGS]
-MSVC_FLAGS = ["/std:c++17", "/permissive-", "/fp:precise"]
+MSVC_FLAGS = ["/std:c++17", "/permissive-", "/Zc:lambda", "/fp:precise"]
 CLANG_CL_FLAGS = ["/std:c++17", *(f"/clang:{flag}" for flag in CODE_FLAGS)]
 # Machine code for X.0 also runs on X.y.
 CUDA_ARCHITECTURES = (70, 75, 80, 90, 100, 120)

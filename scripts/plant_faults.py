@@ -164,7 +164,7 @@ def run_on_host(copy: Path, kind: str) -> str | None:
     variables = {"CUDA_VISIBLE_DEVICES": ""}
     if kind == CPU:
         sources = [*map(str, copy.glob("csrc/*.cpp")), f"-I{sysconfig.get_path('include')}"]
-        command = [*COMPILE, "-fopenmp", *sources, "-o", "tadema_kernels/_native.abi3.so"]
+        command = [*COMPILE, *sources, "-o", "tadema_kernels/_native.abi3.so"]
         subprocess.run(command, cwd=copy, check=True)
     elif kind == CUDA:
         command = [*COMPILE, *ALIGNMENT, "tests/native/cuda_on_host.cpp", "-o", "cuda_on_host.so"]

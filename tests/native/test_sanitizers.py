@@ -19,7 +19,7 @@ def test_the_kernel_tests_pass_under_the_sanitizers(tmp_path):
     run("g++", *FLAGS, ROOT / "tests/native/cuda_on_host.cpp", "-o", tmp_path / "cuda_on_host.so")
     python = f"-I{sysconfig.get_path('include')}"
     sources = ROOT.glob("csrc/*.cpp")
-    run("g++", *FLAGS, "-fopenmp", python, *sources, "-o", tmp_path / "_native.abi3.so")
+    run("g++", *FLAGS, python, *sources, "-o", tmp_path / "_native.abi3.so")
     runtimes = [run("g++", f"-print-file-name={n}").strip() for n in ("libasan.so", "libstdc++.so")]
     environment = {
         "TADEMA_TEST_SANITIZED": tmp_path,
