@@ -27,7 +27,9 @@ def test_the_kernel_tests_pass_under_the_sanitizers(tmp_path):
         "ASAN_OPTIONS": "detect_leaks=0",  # Python and torch keep memory until exit
         "CUDA_VISIBLE_DEVICES": "",
     }
-    chosen = "(cuda-on-host or cpu) and not avx2 and not portable and not temporary"
+    chosen = (
+        "(cuda-on-host or cpu or test_unaligned) and not avx2 and not portable and not temporary"
+    )
     chosen += " and not compile"
     arguments = [
         "tests/kernels",
