@@ -15,7 +15,8 @@ import pytest
 from support import ROOT, run, run_python
 
 HERE = Path(__file__).parent
-PACKAGES = "clang g++-aarch64-linux-gnu g++-mingw-w64-x86-64-posix libc++-dev libc++abi-dev lld qemu-user wine wine64"
+PACKAGES = "clang lld libc++-dev libc++abi-dev g++-aarch64-linux-gnu qemu-user"
+PACKAGES += " g++-mingw-w64-x86-64-posix wine wine64"
 with mock.patch("setuptools.setup"):
     SETUP = runpy.run_path(str(ROOT / "setup.py"))
 INCLUDES = [f"-I{ROOT / 'csrc'}", f"-I{sysconfig.get_path('include')}"]
