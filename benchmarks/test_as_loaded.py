@@ -14,9 +14,9 @@ import tadema_kernels as tk
 TURNS = 5
 
 
-@pytest.fixture(autouse=True)
-def on_the_cpu(device):
-    if device != "cpu":
+@pytest.fixture(scope="module", autouse=True)
+def on_the_cpu(pytestconfig):
+    if pytestconfig.getoption("--device") != "cpu":
         pytest.skip("only the CPU maps weights from a file")
 
 
