@@ -2,6 +2,17 @@
 
 It needs no network. Parity and the headline timings come within five minutes, and it stops within
 ten. Under tests/simulator/run.sh it is a rehearsal, with one case of most tests and benchmarks.
+
+Parts: `headline` checks CUDA and Triton against the reference at full size, and times them beside
+_foreach_lerp_ and the card's copy rate. `tests` runs the GPU tests, with a row for each feature,
+and `sanitizer` the kernels' tests under compute-sanitizer. Each benchmarks/test_*.py is a part too;
+its figures are printed beside any H100 target in scripts/gpu_targets.py.
+
+FAILED (the log is in build/gpu-check/) and CUT SHORT (run that part alone) fail the command. A
+MISSED target does not, nor a row that was `left out` for lack of a package or a second card.
+
+It needs nvcc, compute-sanitizer, pip, setuptools 77, NumPy, pytest 8, pytest-benchmark, hypothesis,
+psutil, tabulate and torchvision, and uses pytest-xdist if it can. PYTHON= chooses the interpreter.
 """
 
 import argparse
@@ -118,7 +129,9 @@ def check(work: Workspace, parts: list[str]) -> Iterator[Row]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument(
         "parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all but {LONG}"
     )
