@@ -53,7 +53,7 @@ class EMA(Timed):
             it whenever they amount to 1% of the average.
         target: A module that holds the average from now on, such as a teacher network.
         sync_every: Write the average into the live model every so many updates.
-        backend: "cpu", "cuda", "triton" or "reference". By default the fastest that works.
+        backend: "cpu", "cuda", "triton", "foreach" or "reference". By default the fastest here.
         device: Where the average is kept, such as "cpu". By default it follows the model.
         shard: True, or a process group: each rank keeps its share of a replicated model's average.
         background: Whether an update runs beside the next training step. By default it does if

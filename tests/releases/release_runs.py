@@ -6,7 +6,7 @@ The saved files are never written again, so a run may be added here but not chan
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
 
@@ -59,6 +59,7 @@ class Run:
     model: Callable = network
     needs: str = "torch"
     has_checkpoint: bool = True
+    since: str = "0.1.0"  # the first release that saved it
 
     def start(self, seed):
         model = self.model(seed)
@@ -270,6 +271,14 @@ RUNS = {
         has_checkpoint=False,  # the original's state_dict() lacks the average
     ),
 }
+NEW_IN_0_2 = {
+    "auto": ema_run(Constant(0.997), lambda t: 1 if t % 4 else 0.997**4, every="auto"),
+    "cosine": ema_run(
+        schedules.Cosine(0.5, 0.9, 8), lambda t: 0.7 - 0.2 * math.cos(math.pi * min(t, 8) / 8)
+    ),
+    "exclude": ema_run(TANH, tanh, exclude="2.bias", background=True),
+}
+RUNS |= {name: replace(run, since="0.2.0") for name, run in NEW_IN_0_2.items()}
 # torch-ema's original holds weak references to the parameters, which do not pickle.
 PICKLED = [name for name in RUNS if name != "torch_ema"]
 CHECKPOINTED = [name for name, run in RUNS.items() if run.has_checkpoint]

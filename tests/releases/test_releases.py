@@ -27,13 +27,19 @@ import tadema
 from tadema.schedules import Constant
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+RELEASES = ["0.1.0", "0.2.0"]
+
+
+def saved_by_each_release(names):
+    cases = [(r, n) for n in names for r in RELEASES[RELEASES.index(RUNS[n].since) :]]
+    return pytest.mark.parametrize(("release", "name"), cases, indirect=["release"])
 
 
 def load_pickle(path):
     return torch.load(path, weights_only=False, pickle_module=tadema.migrations)
 
 
-@pytest.fixture(params=["0.1.0"])
+@pytest.fixture(params=RELEASES)
 def release(request, tmp_path, monkeypatch):
     """The release's folder. A copy of its snapshots is in the current directory."""
     folder = Path(__file__).with_name(request.param)
@@ -89,7 +95,7 @@ def assert_continues(release, name, parts):
         assert synthesize("snapshots", TANH, step=2, progress=False).step == 2
 
 
-@pytest.mark.parametrize("name", CHECKPOINTED)
+@saved_by_each_release(CHECKPOINTED)
 def test_a_checkpoint(release, name):
     pytest.importorskip(RUNS[name].needs)
     parts = RUNS[name].start(seed=1)
@@ -97,7 +103,7 @@ def test_a_checkpoint(release, name):
     assert_continues(release, name, parts)
 
 
-@pytest.mark.parametrize("name", PICKLED)
+@saved_by_each_release(PICKLED)
 def test_a_whole_pickle(release, name):
     pytest.importorskip(RUNS[name].needs)
     parts = load_pickle(release / "pickles" / f"{name}.pt")
