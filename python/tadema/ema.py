@@ -294,7 +294,7 @@ class EMA(Timed):
             if not keep:
                 table.launch(COPY)
                 average.source = None
-                restart_at(average, 0)
+                restart_at(average, 0, 0.0)
 
         return commit
 
@@ -359,7 +359,7 @@ class EMA(Timed):
         average = self._average
         refuse_inside_applied(average, self._model, "load_state_dict()")
         step, timing, saved, start = checkpoint.decode(state_dict, self.schedule, self._given)
-        skipped = checkpoint.skipped_weight(state_dict)
+        skipped = checkpoint.skipped_weight(state_dict, timing.schedule)
         shards.refuse_foreign_shards(saved.values(), average.shadows.values(), self._model)
         self._check_timing(timing, "loading another schedule, start_after, every or sync_every")
         self._fit()

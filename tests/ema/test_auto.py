@@ -125,6 +125,78 @@ def test_changing_every_between_passes_loses_no_weight():
         ema.every = "often"
 
 
+def resume_with(**settings):
+    def change(ema, model):
+        state, options = copy.deepcopy(ema.state_dict()), {"decay": ema.schedule} | settings
+        fresh = tadema.EMA(model, **options)
+        fresh.load_state_dict(state)
+        return fresh
+
+    return change
+
+
+def assign(name, value):
+    return lambda ema, model: setattr(ema, name, value) or ema
+
+
+def continue_from_the_average(ema, model):
+    ema.load_average(ema.averaged_state_dict(), step=ema.step)
+    return ema
+
+
+@pytest.mark.parametrize(
+    ("every", "change", "kept"),
+    [
+        ("auto", assign("every", 1), 0.999**12),
+        ("auto", assign("every", 4), 0.999**12),
+        (4, assign("every", 3), 0.999**12),
+        (1, assign("every", 4), 0.999**12),
+        (4, assign("decay", 0.99), 0.999**6 * 0.99**6),
+        (4, assign("start_after", 4), 0.999**12),
+        (4, assign("step", 2), 0.999**12),
+        (12, assign("step", 18), 0.999**12),
+        (3, assign("step", 7), 0.999**11),
+        ("auto", assign("step", 6), 0.999**11),
+        (4, lambda ema, model: ema.update(decay=0.9) or ema, 0.999**11 * 0.9),
+        (4, resume_with(every=3), 0.999**12),
+        (1, resume_with(every=4), 0.999**12),
+        (4, resume_with(decay=schedules.Constant(0.99)), 0.999**6 * 0.99**6),
+        (4, continue_from_the_average, 0.999**10),
+    ],
+)
+def test_a_change_between_passes_counts_each_weight_once(counting, device, every, change, kept):
+    """The average goes from 1 towards a model of 0, so it is the product of the applied decays."""
+    model = nn.Linear(1, 1, bias=False, dtype=torch.float64)
+    nn.init.ones_(model.weight)
+    ema = tadema.EMA(model, schedules.Constant(0.999), every=every)
+    nn.init.zeros_(model.weight)
+    for t in range(12):
+        ema = change(ema, model) if t == 6 else ema
+        for found_inf in 1.0, 0.0:
+            ema._engine.update(torch.tensor(found_inf))
+    assert ema.shadows["weight"].item() == pytest.approx(kept, 1e-12)
+
+
+@pytest.mark.gpu
+def test_a_graph_applies_the_weight_that_waits_in_a_checkpoint():
+    model = nn.Linear(1, 1, bias=False, device="cuda", dtype=torch.float64)
+    nn.init.ones_(model.weight)
+    ema = tadema.EMA(model, schedules.Constant(0.999), every="auto")
+    nn.init.zeros_(model.weight)
+    for _ in range(6):
+        ema.update()
+    ema.every = 4
+    saved = copy.deepcopy(ema.state_dict())
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        ema.update()
+    for _ in range(2):
+        for _ in range(6):
+            graph.replay()
+        assert ema.shadows["weight"].item() == pytest.approx(0.999**12, 1e-12)
+        ema.load_state_dict(saved)
+        ema.step = 2
+
+
 def test_steps_that_a_scaler_skips_do_not_count(counting, device):
     model = nn.Linear(5, 3)
     start = to_numpy(model.weight)

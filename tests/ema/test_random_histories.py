@@ -19,6 +19,7 @@ from tadema.schedules import Constant, Tanh
 
 SCHEDULES = {
     "constant": (Constant(0.75), lambda t: 0.75),
+    "slow": (Constant(0.996), lambda t: 0.996),
     "tanh": (Tanh(0.9, tau=3, warmup=2), lambda t: oracle_tanh(t, 0.9, 3, 2)),
 }
 BUFFERS = ("norm.running_mean", "norm.running_var", "norm.num_batches_tracked")
@@ -51,12 +52,13 @@ class Oracle:
 
     schedule: str
     start_after: int
-    every: int
+    every: int | str
     sync_every: int | None
     buffers: str
     dtype: torch.dtype | None
     frozen: set  # the names that wait to be tracked
     step: int = 0
+    kept: float = 1.0  # the product of the decays that wait for a pass
     values: dict = field(default_factory=dict)
     errors: dict = field(default_factory=dict)
 
@@ -74,16 +76,17 @@ class Oracle:
             self.values[name] = oracle_update(old, new, d)
             self.errors[name] = d * self.errors.get(name, 0) + rounding
 
-    def update(self, live):
+    def update(self, live, decay):
         """Returns whether the model is overwritten."""
         self.step += 1
         t = self.step - self.start_after
-        if t <= 0:
-            self.move(live, 0)
-        elif t % self.every == 0:
-            decay_at = SCHEDULES[self.schedule][1]
-            self.move(live, np.prod([decay_at(t - k) for k in range(self.every)]))
-        return t > 0 and self.sync_every and t % self.sync_every == 0
+        syncs = t > 0 and self.sync_every and t % self.sync_every == 0
+        self.kept *= 0 if t <= 0 else decay or SCHEDULES[self.schedule][1](t)
+        is_due = self.kept <= 0.99 or syncs if self.every == "auto" else t % self.every == 0
+        if t <= 0 or is_due:
+            self.move(live, self.kept)
+            self.kept = 1.0
+        return syncs
 
     def check(self, tensors, others, once=None):
         """`tensors` holds the average, rounded to its dtypes or `once` to that; else `others`."""
@@ -110,18 +113,23 @@ class History(RuleBasedStateMachine):
     @initialize(
         schedule=st.sampled_from(list(SCHEDULES)),
         start_after=st.sampled_from([0, 1, 4]),
-        every=st.sampled_from([1, 1, 3]),
+        every=st.sampled_from([1, 1, 3, "auto"]),
         syncs=st.sampled_from([None, 2]),
         buffers=st.sampled_from(["average", "copy", "ignore"]),
         dtype=st.sampled_from([None, None, *FLOATS]),
         kind=st.sampled_from(["plain", "tied", "teacher"]),
         backend=st.sampled_from([None, None, "reference"]),
         frozen=st.booleans(),
+        background=st.booleans(),
     )
-    def build(self, schedule, start_after, every, syncs, buffers, dtype, kind, backend, frozen):
+    def build(
+        self, schedule, start_after, every, syncs, buffers, dtype, kind, backend, frozen, background
+    ):
         torch.manual_seed(0)
-        timing = {"start_after": start_after, "every": every, "sync_every": syncs and syncs * every}
+        sync_every = syncs and syncs * (2 if every == "auto" else every)
+        timing = {"start_after": start_after, "every": every, "sync_every": sync_every}
         self.options = {"buffers": buffers, "dtype": dtype, "backend": backend}
+        self.options["background"] = background and kind != "teacher"
         self.model = scramble(network(kind == "tied"))
         self.model.twin.bias.requires_grad_(not frozen)
         self.teacher = network(False) if kind == "teacher" else None
@@ -153,13 +161,17 @@ class History(RuleBasedStateMachine):
         self.live = state(scramble(self.model))
 
     @outside
-    @rule(steps=st.integers(1, 4), training=st.booleans())
-    def update(self, steps, training):
+    @rule(
+        steps=st.integers(1, 4),
+        training=st.booleans(),
+        decay=st.sampled_from([None, None, 0.5, 0.997]),
+    )
+    def update(self, steps, training, decay):
         for _ in range(steps):
             if training or steps > 1:
                 self.train()
-            self.ema.update()
-            if self.oracle.update(self.live):
+            self.ema.update(decay=decay)
+            if self.oracle.update(self.live, decay):
                 self.expect_average_in_model(self.oracle)
 
     @rule(
@@ -222,7 +234,8 @@ class History(RuleBasedStateMachine):
 
     @rule(
         setting=st.sampled_from(
-            [("schedule", "constant"), ("schedule", "tanh"), ("every", 1), ("step", 0), ("step", 7)]
+            [("schedule", name) for name in SCHEDULES]
+            + [("every", 1), ("every", "auto"), ("step", 0), ("step", 7)]
         )
     )
     def assign(self, setting):
@@ -273,7 +286,7 @@ class History(RuleBasedStateMachine):
     @rule()
     def be_refused_a_misfit(self):
         bias, self.model.twin.bias = self.model.twin.bias, nn.Parameter(torch.zeros(1))
-        may_skip = self.oracle.every > 1 or self.oracle.start_after
+        may_skip = self.oracle.every != 1 or self.oracle.start_after
         with pytest.raises(ValueError, match=r"twin\.bias"):
             (self.ema.copy_to if may_skip else self.ema.update)()
         self.model.twin.bias = bias
@@ -337,7 +350,7 @@ class History(RuleBasedStateMachine):
     @rule()
     def reset(self):
         self.ema.reset()
-        self.oracle.step = 0
+        self.oracle.step, self.oracle.kept = 0, 1.0
         self.oracle.move(self.live, 0)
 
     @invariant()

@@ -52,6 +52,21 @@ class Timing:
             is_due = total >= AUTO_WEIGHT or t % (self.sync_every or t + 1) == 0
         return (total, 0.0) if is_due else (0.0, total)
 
+    def skipped_at(self, count: int, since: int, skipped: float) -> float:
+        """The weight that waits for a pass at step `count`, if `skipped` did at step `since`."""
+        t, first = count - self.start_after, since - self.start_after
+        last_pass = 0 if self.every == "auto" else max(0, t - t % self.every)
+        if first < last_pass:
+            first, skipped = last_pass, 0.0
+        weigh = weigher(self.schedule)
+        for later in range(first + 1, t + 1):
+            skipped = self.split(later, skipped, weigh(later, _ON_NUMBERS))[1]
+        return skipped
+
+    def implied_skipped(self, count: int) -> float:
+        """The weight that waits at step `count`, if this timing has always held."""
+        return 0.0 if self.every == "auto" else self.skipped_at(count, 0, 0.0)
+
 
 class Clock:
     """The count stays on the host until only the device can know it: once a CUDA graph replays
@@ -71,15 +86,15 @@ class Clock:
         # The last update's own weight, if it is known, and the weight that waits for a pass.
         self.past: tuple[float | None, float] = None, 0.0
         self.coming: tuple[float | None, float] = self.past  # the same, after the coming one
-        self._planned: dict[int, tuple[float | None, float]] = {}  # `past` by the device's count
+        self._known = 0, self.past  # the device's count when the host last knew it, and its `past`
+        self._carried = 0, 0.0  # the last two words of the device's clock; see `_carry`
         self.set_timing(timing)
 
     def set_timing(self, timing: Timing) -> None:
-        if self.on_device:  # what has been skipped so far, under the old timing
-            count = self.read()
-            self._planned = {count: self.past}
+        self.read()  # what has been skipped so far, under the old timing
         self.timing, self._weigh = timing, weigher(timing.schedule)
         self._decays_left = 0
+        self._carry()
 
     def weight(self, decay: float | None = None) -> float:
         """What the coming update applies, with the count on the host. `decay` is the user's own."""
@@ -95,18 +110,10 @@ class Clock:
         self.coming = own, skipped
         return weight
 
-    def skipped_by_schedule(self) -> float:
-        """The weight that waits for a pass, if the present timing has always held."""
-        timing, skipped = self.timing, 0.0
-        if timing.every != "auto" and (t := self.count - timing.start_after) > 0:
-            for earlier in range(t - t % timing.every + 1, t + 1):
-                skipped = timing.split(earlier, skipped, self._weigh(earlier, _ON_NUMBERS))[1]
-        return skipped
-
     def skipped_to_save(self) -> float | None:
         """None where the count and the timing imply it."""
-        self.read()
-        return None if self.past[1] == self.skipped_by_schedule() else self.past[1]
+        implied = self.timing.implied_skipped(self.read())
+        return None if self.past[1] == implied else self.past[1]
 
     def last_decay(self) -> float | None:
         """Of the last update alone, without those that were compounded into it."""
@@ -132,16 +139,46 @@ class Clock:
     def read(self) -> int:
         if self.on_device:
             self.count, self.jumps = self._base + int(self._words[0]), self.jumps + 1
-            self.past = self._planned.get(self.count) or (None, self.skipped_by_schedule())
+            since, past = self._known
+            if self.count != since:
+                past = None, self.timing.skipped_at(self.count, since, past[1])
+            self.past, self._known = past, (self.count, past)
         return self.count
 
     def set(self, count: int, skipped: float | None = None) -> None:
+        """Without `skipped`, the weight that waits for a pass goes on waiting."""
+        self.read()
         if self.on_device:
             self._words[0].fill_(count - self._base)  # in place: a graph may hold its address
         self.count, self.jumps, self._decays_left = count, self.jumps + 1, 0
         self.restarts += 1
-        self.past = None, self.skipped_by_schedule() if skipped is None else skipped
-        self._planned = {count: self.past}
+        self.past = None, self.past[1] if skipped is None else skipped
+        self._known = count, self.past
+        self._carry()
+
+    def _carry(self) -> None:
+        """Gives the device the `t` and the decay of the next pass, if the timing does not imply
+        that decay: after a change of a setting or of the count, or a decay of the user's own.
+        """
+        timing, count, skipped = self.timing, self.count, self.past[1]
+        if self._words is None or timing.every == "auto" or not is_built_in(timing.schedule):
+            return
+        t, carried = count - timing.start_after, (0, 0.0)
+        if t >= 0 and skipped != timing.implied_skipped(count):
+            due = t - t % timing.every + timing.every
+            skipped = timing.skipped_at(timing.start_after + due - 1, count, skipped)
+            carried = due, 1 - timing.split(due, skipped, self._weigh(due, _ON_NUMBERS))[0]
+        elif self._carried[0] <= t:  # that pass has been made
+            return
+        if carried != self._carried:
+            if is_capturing():  # each replay would write it again, even after a load
+                raise RuntimeError(
+                    "a weight from update(decay=...) still waits for its pass; go on updating "
+                    "until that is made before capturing a graph"
+                )
+            self._words[-2].fill_(carried[0])
+            self._words[-1].fill_(carried[1])
+            self._carried = carried
 
     def can_count_on(self, device: torch.device) -> bool:
         """On the CPU the host skips more by knowing the count. Other devices may lack float64."""
@@ -159,14 +196,17 @@ class Clock:
                 raise RuntimeError("call update() once on this device before capturing a graph")
             self.to_host()
             with torch.inference_mode(False):
-                self._words = torch.zeros(_HEADER + _WINDOW, dtype=torch.float64, device=device)
+                self._words = torch.zeros(_HEADER + _WINDOW + 2, dtype=torch.float64, device=device)
+            self._carried = 0, 0.0
+            self._carry()
 
     def wind(self, device: torch.device, capturing: bool) -> Tensor:
         """The device's clock, holding the decay of the coming update. It must be ticked next."""
         self.reserve(device)
         if not self.on_device:
+            self._carry()
             self._base, self.on_device, self._decays_left = self.count, True, 0
-            self._planned = {self.count: self.past}
+            self._known = self.count, self.past
         # The host cannot count replays, so each works out its own decay.
         replayed = capturing or self.captured is not None
         if replayed or not self._decays_left:
@@ -183,17 +223,13 @@ class Clock:
 
     def _plan_ahead(self) -> None:
         """Each automatic pass depends on the one before, so the host reads the count for them."""
-        first, decays = self.read(), []
-        past, self._planned = self.past, {first: self.past}
-        for count in range(first + 1, first + 1 + _WINDOW):
-            if (t := count - self.timing.start_after) <= 0:
-                own, (weight, skipped) = 1.0, (1.0, 0.0)
-            else:
-                own = self._weigh(t, _ON_NUMBERS)
-                weight, skipped = self.timing.split(t, past[1], own)
-            past = self._planned[count] = own, skipped
+        first, decays = self.read() + 1 - self.timing.start_after, []
+        skipped = self.past[1]
+        for t in range(first, first + _WINDOW):
+            own = self._weigh(t, _ON_NUMBERS) if t > 0 else None
+            weight, skipped = (1.0, 0.0) if own is None else self.timing.split(t, skipped, own)
             decays.append(1 - weight)
-        self._words[_HEADER:] = torch.tensor(decays, dtype=torch.float64, device="cpu")
+        self._words[_HEADER:-2] = torch.tensor(decays, dtype=torch.float64, device="cpu")
 
     def _fill(self, size: int, every: int) -> None:
         """`weight` for the next updates, as decays, without reading the count."""
@@ -207,4 +243,5 @@ class Clock:
             steps = t[:, None] - torch.arange(every, device=t.device)
             # Not prod(), which CUDA builds compile and load at first use: that may be in a capture.
             decays = torch.where(t % every == 0, schedule(steps).cumprod(1)[:, -1], 1.0)
+        decays = torch.where(t == words[-2], words[-1], decays)
         words[_HEADER : _HEADER + size] = torch.where(t > 0, decays, 0.0)

@@ -106,11 +106,15 @@ def has_start(state: Mapping[str, Any]) -> bool:
     return _START in state["schedule"]
 
 
-def skipped_weight(state: Mapping[str, Any]) -> float | None:
-    """What waited for a pass in a decoded checkpoint, unless its count and timing imply that."""
-    skipped = state["schedule"].get(_SKIPPED)
-    return (
-        None if skipped is None else checked_number(f"the checkpoint's {_SKIPPED}", skipped, 0, 1)
+def skipped_weight(state: Mapping[str, Any], schedule: Schedule) -> float:
+    """What waited for a pass in a decoded checkpoint. `schedule` stands for a saved callable."""
+    saved = state["schedule"]
+    if (skipped := saved.get(_SKIPPED)) is not None:
+        return checked_number(f"the checkpoint's {_SKIPPED}", skipped, 0, 1)
+    if saved["name"] != _CUSTOM:
+        schedule = decode_schedule(saved, schedule)
+    return Timing(schedule, *(state[key] for key in _TIMING_KEYS)).implied_skipped(
+        int(state["step"])
     )
 
 

@@ -216,4 +216,4 @@ def as_checkpoint(
         named = _by_position(source.tensors, model, average.wanted(model))
     _refuse_misfits(named, model)
     shadows = _shadows(named, average, model)
-    return checkpoint.encode(_step(step, source, average), timing, shadows, start)
+    return checkpoint.encode(_step(step, source, average), timing, shadows, start, 0.0)

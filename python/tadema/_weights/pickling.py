@@ -41,7 +41,7 @@ def restore(ema: "EMA", state: dict[str, Any]) -> None:
     ema._assemble(state["model"], timing, **state["options"])
     average: Any = ema._average
     average.shadows = dict(shadows)
-    ema._clock.set(step, checkpoint.skipped_weight(state["checkpoint"]))
+    ema._clock.set(step, checkpoint.skipped_weight(state["checkpoint"], timing.schedule))
     ema._given, ema._start = state.get("given", {}), state.get("start", start)
     average.filters.left_out = set(state.get("frozen", ()))
     vars(ema).update(state["attributes"])

@@ -15,7 +15,7 @@ def _is_like(one: Tensor, other: Tensor) -> bool:
     return one.shape == other.shape and one.is_floating_point() == other.is_floating_point()
 
 
-def restart_at(average: Average, step: int, skipped: float | None = None) -> None:
+def restart_at(average: Average, step: int, skipped: float | None) -> None:
     """After the shadows have been overwritten."""
     if average.target is not None:
         average.target.restart(average)
@@ -48,7 +48,6 @@ def prepare_restart(average: Average, model: ModelLink, keep: bool) -> Action:
     def commit() -> None:
         average.unlink()
         vars(average).update(vars(fresh), links=average.links, source=None)
-        clock = average.clock
-        restart_at(average, *((clock.read(), clock.past[1]) if keep else (0,)))
+        restart_at(average, *((average.clock.read(), None) if keep else (0, 0.0)))
 
     return commit
