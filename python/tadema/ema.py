@@ -227,9 +227,7 @@ class EMA(Timed):
         receiver = self._receiver(average, model)
         if OPEN:
             refuse_inside("copy_to()", map(receiver.built.model.tensor, receiver.built.shadows))
-        actions: list[Action] = [receiver.write]
-        if receiver.built.model.partitions:
-            actions.append(partial(partitioned.set_masters, average, receiver.built.model))
+        actions: list[Action] = [receiver.write, receiver.write_masters]
         if model is not None and pairs.waiting:
             actions.insert(0, partial(copy_frozen, average, pairs.model, receiver.built.model))
         uninterrupted(*actions)

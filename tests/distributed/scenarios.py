@@ -108,12 +108,22 @@ def assert_average(tensors, exact):
         assert_near(whole(tensor), exact[name])
 
 
+def assert_distance(model, ema, exact):
+    distance = ema.distance()
+    live = gathered(getattr(model, "module", model).state_dict())
+    live = {name: to_numpy(live[name]) for name, _ in build().named_parameters()}
+    gap = sum(((value - exact[name]) ** 2).sum() for name, value in live.items())
+    assert_near(distance, (gap / sum((value**2).sum() for value in live.values())) ** 0.5, 1e-5)
+    assert distance > 1e-3
+
+
 @torch.no_grad()
 def assert_evaluates_as_unsharded(model, ema, exact):
     plain = build(DEVICE).eval()
     exported = ema.averaged_state_dict(full=True, device="cpu")
     assert all(type(tensor) is torch.Tensor and tensor.is_cpu for tensor in exported.values())
     assert_average(exported, exact)
+    assert_distance(model, ema, exact)
     plain.load_state_dict(exported)
     live = model.eval()(batch(9))
     for _ in range(2):
@@ -306,6 +316,15 @@ def sharded_over_ranks():
         ema.update()
         single.update()
     assert_same(dict(ema.shadows), dict(single.shadows))
+
+    layer = nn.Linear(100, 100, device=DEVICE)
+    ema = tadema.EMA(layer, Constant(0.5), shard=True, background=True)
+    ema.attach(optimizer := torch.optim.SGD(layer.parameters()))
+    for _ in range(3):
+        optimizer.step()
+    assert ema._average.background.job._launch is not None
+    layer.load_state_dict(dict(layer.named_parameters()))
+    assert ema._average.background.job._launch is None  # the load has waited for the read
 
     number = torch.zeros((), device=DEVICE)  # most ranks get nothing
     ema = tadema.EMA([number], Constant(0.5), shard=True, device="cpu")

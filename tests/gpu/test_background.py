@@ -2,8 +2,11 @@
 
 import copy
 import gc
+import os
 import pickle
+import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -21,6 +24,7 @@ PLACES = [
     pytest.param(("cuda", {"background": True}), id="on-device", marks=pytest.mark.gpu),
     pytest.param(("cuda", {"device": "cpu"}), id="offloaded", marks=pytest.mark.gpu),
 ]
+on_device = pytest.mark.parametrize("place", PLACES[1:2], indirect=True)
 
 
 class Net(nn.Module):
@@ -45,7 +49,8 @@ class Run:
         self.model = Net().to(device)
         decay = schedules.Constant(0.5)
         decay = decay if kind is tadema.EMA else [decay, schedules.Constant(0.9)]
-        self.ema = kind(self.model, decay, **options)
+        options = dict(options)
+        self.ema = kind(options.pop("of", lambda model: model)(self.model), decay, **options)
         self.optimizer = optimizer(self.model.parameters(), lr=0.5)
         if optimizer is tadema.optim.SGD:
             self.optimizer.ema = self.ema
@@ -108,6 +113,8 @@ def shadows(run):
         ({"every": 2}, {"optimizer": tadema.optim.SGD}),
         ({"sync_every": 4}, {}),
         ({}, {"kind": tadema.EMAGroup}),
+        ({"backend": "foreach"}, {}),
+        ({"dtype": torch.bfloat16}, {"kind": tadema.EMAGroup, "optimizer": tadema.optim.SGD}),
     ],
 )
 def test_the_values_are_those_of_the_blocking_update(place, options, how):
@@ -130,6 +137,9 @@ WRITES = {
     "a small tensor, late": lambda run, t: t > 2 and run.model.temperature.data.clamp_(max=-9),
     "a load, late": lambda run, t: t > 2 and run.model.load_state_dict(run.start),
     "a move, late": lambda run, t: t > 2 and run.model.double(),
+    "into the state dict, late": lambda run, t: (
+        t > 2 and run.model.state_dict()["weights.2"].zero_()
+    ),
     "another average": other_average,
 }
 
@@ -141,6 +151,90 @@ def test_writes_between_steps_come_after_the_read(place, write):
         run.start = clones(run.model.state_dict())
         run.train(5, WRITES[write])
     assert_same(*map(shadows, runs))
+
+
+def test_a_load_cannot_be_seen_coming_through_a_list_of_parameters(place):
+    runs = both(place, {"of": nn.Module.named_parameters})
+    for run in runs:
+        run.start = clones(run.model.state_dict())
+        run.train(5, WRITES["a load, late"])
+    assert_same(*map(shadows, runs))
+
+
+def test_a_layer_may_merge_an_adapter_when_it_is_evaluated(place, monkeypatch):
+    def train(layer, mode):
+        layer[2].data += -1 if mode else 1
+
+    monkeypatch.setattr(nn.ParameterList, "train", train, raising=False)
+    runs = [run.train(5, lambda run, t: t > 2 and run.model.eval()) for run in both(place)]
+    assert_same(*map(shadows, runs))
+
+
+def test_small_tensors_are_not_rounded_to_the_dtype_that_they_once_had(place):
+    runs = both(place)
+    for run in runs:
+        run.model.bfloat16()
+        run.train(3).model.float()
+        run.train(3)
+    assert_same(*map(shadows, runs))
+
+
+@on_device
+def test_the_training_stream_waits_although_another_has_read_the_average(place):
+    def look(run, t):
+        other.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(other):
+            run.ema.state_dict()
+
+    other = torch.cuda.Stream()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        runs = [run.train(2).train(1, look) for run in both(place)]
+        for run in runs:
+            run.optimizer.step()
+        assert_same(*map(shadows, runs))
+
+
+@on_device
+def test_a_graph_may_replay_straight_after_an_eager_step(place):
+    runs = both(place)
+    for run in runs:
+        run.train(3)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            run.optimizer.step()
+        for _ in range(3):
+            run.optimizer.step()
+            run.optimizer.step()
+            graph.replay()
+        torch.cuda.synchronize()
+    assert_same(*map(shadows, runs))
+
+
+def test_a_compiled_step_waits_too(place):
+    runs = both(place)
+    for run in runs:
+        step = torch.compile(lambda run=run: run.optimizer.step(), backend="eager")
+        for _ in range(2):  # the first compilation outlasts any pass
+            run.train(3).backward()
+            step()
+    assert_same(*map(shadows, runs))
+
+
+def test_training_goes_on_after_the_main_thread_has_ended(monkeypatch):
+    (ended := ThreadPoolExecutor(1)).shutdown()  # as Python does to every pool at that moment
+    monkeypatch.setattr(background, "_worker", lambda process: ended)
+    assert_same(*[shadows(run.train(3)) for run in both(("cpu", {"background": True}))])
+
+
+def test_an_interrupt_during_the_wait_leaves_the_pass_counted(monkeypatch):
+    run, blocking = both(("cpu", {"background": True}))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(background, "_ALL", set())  # other tests' averages may still be alive
+        patch.setattr(
+            background.Job, "wait_until_read", lambda job: signal.raise_signal(signal.SIGINT)
+        )
+        run.train(1)
+    assert run.ema.step == 1
+    assert_same(shadows(run), shadows(blocking.train(1)))
 
 
 def test_a_step_made_by_hand_cannot_be_seen_coming(place):
@@ -157,6 +251,12 @@ def held_shadow(run):
     return shadow.clone()
 
 
+def held_memory(run):
+    shadow = run.ema.shadows["weights.2"].detach()
+    run.train(2)
+    return shadow.clone()
+
+
 def applied(run):
     with run.ema.applied():
         return run.model.weights[2].detach().clone()
@@ -170,6 +270,7 @@ def after(change):
     "read",
     [
         held_shadow,
+        held_memory,
         applied,
         lambda run: run.ema.distance(),
         lambda run: run.ema.averaged_state_dict(),
@@ -234,10 +335,19 @@ def test_an_error_surfaces_at_the_next_call(call, monkeypatch):
         call(run)
 
 
+def test_updates_leave_the_foreground_once_no_shadow_is_held(place):
+    run = both(place)[0].train(3)
+    state, job = run.ema.state_dict(), run.job
+    assert run.train(1).job is job
+    del state
+    assert run.train(1).job is not job
+
+
 @pytest.mark.gpu
 def test_an_offloaded_pass_takes_the_stated_memory(monkeypatch):
     monkeypatch.setattr(background, "_SMALL", 10)
     monkeypatch.setattr(staging, "BUFFER_BYTES", 1024)
+    background._worker(os.getpid()).submit(int).result()  # an earlier test may have left a pass
     buffers, make = [], staging._new_buffer
     monkeypatch.setattr(staging, "_new_buffer", lambda load: buffers.append(0) or make(load))
     used = []

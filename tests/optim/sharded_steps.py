@@ -72,6 +72,30 @@ def zero(stage, given_to):
     assert_averages(ema, history)
 
 
+def writes_outlast_the_next_step(stage, bf16, sync_every):
+    """The last step has no learning rate, so it only copies DeepSpeed's master weights back."""
+    model = Model()
+    inner = torch.optim.AdamW(groups(model), lr=0.1)
+    settings = {"train_micro_batch_size_per_gpu": 3, "bf16": {"enabled": bf16}}
+    engine, *_ = deepspeed.initialize(model=model, optimizer=inner, config=config(stage) | settings)
+    ema = tadema.EMA(model, Constant(0.5), sync_every=sync_every)
+    ema.attach(engine)
+
+    def step():
+        engine.backward(engine(torch.randn(3, 4, dtype=model[0].bias.dtype))["loss"])
+        engine.step()
+
+    step()
+    step()
+    if not sync_every:
+        ema.copy_to()
+    average = flat(ema.shadows.values()).to(model[0].bias.dtype)
+    for group in inner.param_groups:
+        group["lr"] = 0
+    step()
+    assert torch.equal(flat(model.parameters()), average), (stage, bf16, sync_every)
+
+
 def zero_redundancy(fused):
     model = Model()
     ema, history = tadema.EMA(model, Constant(0.5)), [to_numpy(flat(model.parameters()))]
@@ -126,6 +150,8 @@ if __name__ == "__main__":
     for stage in (0, 1, 2):
         for given_to in ("engine", "outer", "inner", "fused"):
             zero(stage, given_to)
+        for sync_every in None, 2:
+            writes_outlast_the_next_step(stage, stage != 1, sync_every)
     for fused in (False, True):
         zero_redundancy(fused)
     transformers_trainer(sys.argv[1])

@@ -2,7 +2,7 @@
 
 import copy
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cache, partial
 from itertools import chain, repeat
 from operator import attrgetter, gt, is_not
@@ -30,7 +30,7 @@ from .._model.selection import RESET, Selection, is_packed, trains
 from .._model.tensors import ModelLink, ModelTensors
 from .._torch import fsdp, zero
 from .clock import Clock
-from .memory import Device, alias_of, allocate, checked_device, fits
+from .memory import Device, alias_of, allocate, checked_device, fits, holders_of_memory
 from .partitions import follow_partitions
 
 _dtype, _requires_grad, _grad = map(attrgetter, ("dtype", "requires_grad", "grad"))
@@ -170,7 +170,7 @@ class Average:
             self._aliases = {name: aliases[id(shadow)] for name, shadow in self.shadows.items()}
             del aliases
             self._addresses = list(map(Tensor.data_ptr, self._sealed))
-            self._references = [getrefcount(self._aliases), *map(getrefcount, self._sealed)]
+            self._references = list(self._count_holders())
         self.lent = True
         return self._aliases
 
@@ -182,8 +182,12 @@ class Average:
         if self.lent and list(map(Tensor.data_ptr, self._sealed)) != self._addresses:
             self.replace(self._aliases)
         elif self.lent:
-            references = chain([getrefcount(self._aliases)], map(getrefcount, self._sealed))
-            self.lent = any(map(gt, references, self._references))
+            self.lent = any(map(gt, self._count_holders(), self._references))
+
+    def _count_holders(self) -> Iterator[int]:
+        """Of the aliases, and for the background of their memory, which `detach()` also holds."""
+        memory = map(holders_of_memory, self._sealed if self.may_use_background else ())
+        return chain([getrefcount(self._aliases)], map(getrefcount, self._sealed), memory)
 
     def replace(self, shadows: dict[str, Tensor]) -> None:
         self.settle()

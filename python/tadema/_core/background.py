@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 from itertools import compress
 from operator import attrgetter
 from threading import Event
@@ -24,7 +24,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tadema_kernels import COPY, Link, Rate, Table, is_capturing, local, staging, tensors_in
 
+from .._model.tensors import ModelTensors
+from .._torch.modules import export_hooks_of, parameters_of
 from .._torch.steps import outside_compiler, running_wrapper
+from .._weights.interrupts import uninterrupted
 from .average import Pairs
 from .memory import allocate
 
@@ -81,7 +84,7 @@ def wait_for_readers(*arguments: Any) -> None:
         background.before_known_write()
 
 
-class _LoadHook:
+class _WaitingHook:
     __call__ = staticmethod(wait_for_readers)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -91,23 +94,32 @@ class _LoadHook:
 class Job:
     """One pass. It keeps what it reads alive until the training stream has waited for it."""
 
-    def __init__(
-        self, launch: Callable[..., None], devices: set[torch.device], threaded: bool
-    ) -> None:
-        self._streams = [_side_stream(device) for device in devices if device.type == "cuda"]
-        for stream in self._streams:
-            stream.wait_stream(torch.cuda.current_stream(stream.device))
+    def __init__(self, launch: Callable[..., None], devices: set[torch.device]) -> None:
+        self._training = [torch.cuda.current_stream(d) for d in devices if d.type == "cuda"]
+        self._streams = [_side_stream(stream.device) for stream in self._training]
+        for side, training in zip(self._streams, self._training, strict=True):
+            side.wait_stream(training)
         self._launch: Any = launch
         self._events: list[Any] = []
         self._is_read = Event()  # the events are there, and mark the end of all reading
+        self._waiting: set[Any] = set()  # the streams that already wait for them
         self.done: Future[None] = Future()
-        if threaded:
-            self.done = _worker(os.getpid()).submit(self._run)
-        else:
-            self._run()
-            self.done.set_result(None)
 
-    def _run(self) -> None:
+    def run_here(self) -> None:
+        try:
+            self._run()
+        except BaseException:
+            self.wait_until_read()
+            raise
+        self.done.set_result(None)
+
+    def run_in_thread(self) -> None:
+        try:
+            self.done = _worker(os.getpid()).submit(self._run, to_the_end=True)
+        except RuntimeError:  # every pool is closed once the main thread has ended
+            self.run_here()
+
+    def _run(self, to_the_end: bool = False) -> None:
         try:
             with ExitStack() as stack:
                 for stream in self._streams:
@@ -115,26 +127,39 @@ class Job:
                 self._launch(self._mark_read)
         finally:
             self._mark_read()
+        for event in self._events if to_the_end else ():  # the thread may be the last owner
+            event.synchronize()
 
     def _mark_read(self) -> None:
         if not self._is_read.is_set():
             try:
-                self._events = [(s.device, s.record_event()) for s in self._streams]
+                self._events = [stream.record_event() for stream in self._streams]
             finally:
                 self._is_read.set()
 
     def wait_until_read(self) -> None:
+        """Holds back the stream that began the pass, and the current one if that is another."""
         self._is_read.wait()
-        if self._launch is not None and not is_capturing():  # a capture begins on an idle device
-            for device, event in self._events:
-                torch.cuda.current_stream(device).wait_event(event)
+        # A capture begins on an idle device, and a forked process cannot use CUDA.
+        if self._events and torch.cuda.is_initialized() and not is_capturing():
+            for training, event in zip(self._training, self._events, strict=True):
+                streams = {training, torch.cuda.current_stream(training.device)} - self._waiting
+                for stream in streams:
+                    stream.wait_event(event)
+                self._waiting |= streams
         self._launch = None
+
+
+def _foresees_writes(model: ModelTensors) -> bool:
+    """Only a module announces a load, and one with its own `train` may merge an adapter in it."""
+    merged = (p for module in model.merging for p in parameters_of(module).values())
+    return bool(model.modules) and all(p is None or p.numel() <= _SMALL for p in merged)
 
 
 class Twin:
     """A plan's table of averages, over tensors that the model cannot move or rebind."""
 
-    def __init__(self, members: Sequence[Pairs], backend: str | None) -> None:
+    def __init__(self, members: Sequence[Pairs], model: ModelTensors, backend: str | None) -> None:
         lead = self.lead = members[0]
         live = list(map(local, tensors_in(lead.cells)))
         self.shadows = [tuple(map(local, pairs.shadows)) for pairs in members]
@@ -145,7 +170,10 @@ class Twin:
             place in lead.model.buffers or tensor.numel() <= _SMALL
             for place, tensor in zip(lead.places, live, strict=True)
         ]
-        self.can_defer = sum(tensor.nbytes for tensor in compress(live, is_early)) <= EARLY_BYTES
+        early_bytes = sum(tensor.nbytes for tensor in compress(live, is_early))
+        self.can_defer = early_bytes <= EARLY_BYTES and _foresees_writes(model)
+        # A write through `state_dict()`, as a distributed checkpoint makes, is announced by that.
+        self.hooks = [*model.load_hooks, *map(export_hooks_of, model.modules)]
         self.early = [i for i, early in enumerate(is_early) if early and self.can_defer]
         self.late = [lead.cells[i] for i, early in enumerate(is_early) if not early]
         self._copies: tuple[Tensor, ...] = ()
@@ -188,20 +216,20 @@ class Background:
         _ALL.add(self)
 
     def __del__(self) -> None:
-        self._hook_loads([])
+        self._hook([])
         if self.job is not None and self.job.done.done():  # a side stream may still use its memory
             self.job.wait_until_read()
 
-    def _hook_loads(self, hooked: list[dict[Any, Any]]) -> None:
+    def _hook(self, hooked: list[dict[Any, Any]]) -> None:
         if hooked is not self._hooked:
             for hooks in self._hooked:
                 hooks.pop(id(self), None)
             self._hooked = hooked
             for hooks in hooked:
-                hooks[id(self)] = _LoadHook()
+                hooks[id(self)] = _WaitingHook()
 
-    def start(self, parts: list[tuple[Twin, Rate]], is_attached: bool) -> None:
-        """Call `finish` first."""
+    def start(self, parts: list[tuple[Twin, Rate]], is_attached: bool) -> bool:
+        """Call `finish` first. Unless it returns True, call `hold_back` before training goes on."""
         twins = [twin for twin, _ in parts]
         if self._watched is not None:  # no step was seen since the last pass
             self._only_steps_write = False
@@ -213,7 +241,7 @@ class Background:
             late = [tensor for tensor in late if not tensor.is_inference()]
             self._watched = late, list(map(_version, late)), None if defers else _norms(late)
         if defers:
-            self._hook_loads(twins[0].lead.model.load_hooks)
+            self._hook(twins[0].hooks)
         *others, (last, sources, rate) = [(t, t.sources(defers), rate) for t, rate in parts]
 
         def launch(mark_read: Callable[[], None]) -> None:
@@ -223,18 +251,26 @@ class Background:
                 last.launch(sources, rate)
 
         devices = set().union(*[twin.devices for twin in twins])
-        self.job = Job(launch, devices, any(twin.threaded for twin in twins))
-        if not defers:
+        job = Job(launch, devices)
+        keep = partial(setattr, self, "job", job)
+        if any(twin.threaded for twin in twins):
+            uninterrupted(job.run_in_thread, keep)
+        else:
+            job.run_here()
+            keep()
+        return defers
+
+    def hold_back(self) -> None:
+        """Keeps training from writing the weights until they have been read."""
+        if self.job is not None:
             self.job.wait_until_read()
 
     def before_known_write(self) -> None:
         self._watched = None
-        if self.job is not None:
-            self.job.wait_until_read()
+        self.hold_back()
 
     def before_step(self, optimizer: Any) -> None:
-        if self.job is not None:
-            self.job.wait_until_read()
+        self.hold_back()
         if self._watched is None or is_capturing():
             return
         (tensors, versions, norms), self._watched = self._watched, None
@@ -253,9 +289,9 @@ class Background:
             return
         error = job.done.exception()
         if block or error is not None:
-            job.wait_until_read()
-            self.job = None
+            job.wait_until_read()  # the job stays, for a later reader on another stream
         if error is not None:
+            self.job = None
             raise RuntimeError(
                 "the last update failed in the background, and may have reached only some of the "
                 f"average's tensors; load a checkpoint to undo it. The cause: {error}"

@@ -102,7 +102,7 @@ class Engine:
                 feeds = True
         rate = Rate(tuple(weights), count)
 
-        plan, feeds = None, feeds or on_device or rate.writes
+        plan, must_wait, feeds = None, False, feeds or on_device or rate.writes
         if feeds or step is not None:
             for average in averages:
                 if average.background is not None and feeds:
@@ -117,8 +117,8 @@ class Engine:
             own_step = None if step is None else step(plan.optimizer.counts)
             tables = plan.tables
             # Nothing can make the holder of a shadow wait, and a graph replays on one stream.
-            is_later = plan.twins and rate.writes
-            is_later = is_later and not (capturing or any(a.lent for a in averages))
+            is_later = plan.twins and rate.writes and not capturing
+            is_later = is_later and not any(a.lent or a.clock.captured for a in averages)
             if is_later:
                 tables = tables[: step is not None]
             for table, columns in tables:
@@ -127,7 +127,7 @@ class Engine:
             if step is not None:
                 plan.optimizer.advance(grads[0], skip)
             if is_later:
-                self._start_background(plan, rate, by_hand)
+                must_wait = not self._start_background(plan, rate, by_hand)
 
         for average in averages if goes else ():
             clock, average.source = average.clock, model
@@ -141,16 +141,18 @@ class Engine:
                 uninterrupted(partial(_sync, average, sync))
             else:
                 clock.count, clock.past = clock.count + 1, clock.coming
+        if must_wait:  # last, so that a Ctrl-C in this long wait finds the pass counted
+            uninterrupted(averages[0].background.hold_back)
         return plan
 
-    def _start_background(self, plan: Plan, rate: Rate, by_hand: bool) -> None:
-        background = self.averages[0].background or Background()
+    def _start_background(self, plan: Plan, rate: Rate, by_hand: bool) -> bool:
+        background: Background = self.averages[0].background or Background()
         for average in self.averages:
             average.background = background
         parts = [
             (t, rate if columns is None else rate.select(columns)) for t, columns in plan.twins
         ]
-        background.start([part for part in parts if part[1].writes], not by_hand)
+        return background.start([part for part in parts if part[1].writes], not by_hand)
 
     def _choose_counter(
         self, skip: Tensor | None, capturing: bool, has_own_decay: bool
@@ -186,6 +188,7 @@ def _sync(average: Average, rate: Rate) -> None:
         average.syncer = Receiver(average, average.source, "the model")
     average.syncer.current()
     average.syncer.write(rate)
+    average.syncer.write_masters(rate, repeats=True)
     average.clock.count, average.clock.past = average.clock.count + 1, average.clock.coming
 
 

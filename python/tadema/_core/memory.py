@@ -98,6 +98,12 @@ def alias_of(view: Tensor) -> Tensor:
     return view.detach().set_(storage, 0, view.shape, view.stride())
 
 
+def holders_of_memory(tensor: Tensor) -> int:
+    """How many tensors share its storage, plus a constant."""
+    storage = local(tensor).untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
 def fits(shadow: Tensor, live: Tensor, dtype: torch.dtype, device: torch.device) -> bool:
     """Whether `shadow` has that dtype and device, and the layout that `allocate` gives."""
     if shadow.dtype != dtype or shadow.device != device or sharding(shadow) != sharding(live):

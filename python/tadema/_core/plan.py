@@ -50,9 +50,9 @@ class Plan:
             average.heals_late |= any(table.lists for table in self.parts)
         # For a pass in the background, these take the place of all tables but the optimizer's.
         self.twins: list[tuple[Twin, slice | None]] = []
-        if averages and all(map(_runs_in_background, averages, self.pairs)):
+        if model and averages and all(map(_runs_in_background, averages, self.pairs)):
             self.twins = [
-                (Twin(self.pairs[columns or slice(None)], table.backend), columns)
+                (Twin(self.pairs[columns or slice(None)], model.built, table.backend), columns)
                 for table, columns in self.tables[optimizer is not None :]
             ]
 

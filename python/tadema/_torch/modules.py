@@ -12,6 +12,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 
 parameters_of, buffers_of, children_of = map(attrgetter, ("_parameters", "_buffers", "_modules"))
 load_hooks_of = attrgetter("_load_state_dict_pre_hooks")
+export_hooks_of = attrgetter("_state_dict_pre_hooks")
 unsaved_buffers_of = attrgetter("_non_persistent_buffers_set")
 _WRAPPER_KEYS = frozenset({"module", "_orig_mod", "_checkpoint_wrapped_module"})
 _PRUNERS = frozenset({"FakeSparsity", "FakeStructuredSparsity"})

@@ -1,5 +1,6 @@
 """Where DeepSpeed ZeRO-3 keeps a parameter's values. The parameter itself is empty between uses."""
 
+import gc
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor, distributed, nn
 
 _MARK, _PART = "ds_id", "ds_tensor"  # attributes of a partitioned parameter
+_LINK = "_hp_mapping"  # from a parameter to its master weight, under ZeRO-1 and ZeRO-2
+_UNLINKED = {"fused": "FP16_Optimizer", "unfused": "FP16_UnfusedOptimizer"}
 _PREFETCHES = "ds_inflight_param_registry"  # of the module that DeepSpeed was given
 
 
@@ -86,6 +89,39 @@ def partitions_in(names: Iterable[str], tensors: Sequence[Any]) -> list[tuple[st
         return []
     named = zip(names, tensors, strict=True)
     return [(name, Partition(tensor)) for name, tensor in named if hasattr(tensor, _MARK)]
+
+
+def unlinked_optimizers(tensors: Iterable[Tensor]) -> list[Any]:
+    """DeepSpeed's optimizers for 16-bit training without ZeRO, if these tensors may have one.
+
+    No attribute leads from a parameter to them, so the collector is asked for all that exist.
+    """
+    modules = [sys.modules.get(f"deepspeed.runtime.fp16.{name}_optimizer") for name in _UNLINKED]
+    if not (all(modules) and distributed.is_initialized()):
+        return []
+    if not any(t.requires_grad and t.itemsize == 2 and not hasattr(t, _LINK) for t in tensors):
+        return []
+    kinds = tuple(map(getattr, modules, _UNLINKED.values()))
+    return [found for found in gc.get_referrers(*kinds) if type(found) in kinds]
+
+
+def masters_of(tensors: Sequence[Tensor], unlinked: Iterable[Any]) -> list[tuple[int, int, Tensor]]:
+    """Below ZeRO-3, this rank's pieces of the copies from which each step overwrites the tensors.
+
+    Each is the index of a tensor, where the piece starts in it, and the piece.
+    """
+    links = [(i, link) for i, t in enumerate(tensors) if (link := getattr(t, _LINK, None))]
+    found = [(i, link.lp_fragment_address.start, link.hp_fragment.detach()) for i, link in links]
+    for optimizer in unlinked:
+        index = {id(tensor): i for i, tensor in enumerate(tensors)}
+        for k, group in enumerate(optimizer.fp16_groups):
+            if hasattr(optimizer, "fp32_groups_flat"):
+                masters = optimizer.fp32_groups_flat[k].detach().split([p.numel() for p in group])
+            else:
+                masters = [master.detach() for master in optimizer.fp32_groups[k]]
+            pairs = zip(map(id, group), masters, strict=True)
+            found += [(index[key], 0, master) for key, master in pairs if key in index]
+    return found
 
 
 def alarms_for(tensors: Iterable[Any]) -> list[Callable[[], bool]]:

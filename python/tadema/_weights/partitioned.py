@@ -113,13 +113,6 @@ def exports(
     return list(map(model.declared, values)), copies
 
 
-def set_masters(average: Average, model: ModelTensors) -> None:
-    """Makes a write into the model last beyond the next step, and reach DeepSpeed's checkpoint."""
-    for place, partition in model.partitions.items():
-        if (shadow := average.shadows.get(model.names[place])) is not None:
-            partition.set_master(shadow)
-
-
 def prepare_copy(average: Average, pairs: Pairs, model: Any) -> Action:
     """Checks another model, and returns the action that gives it the average and frozen weights."""
     link, live = ModelLink(model), pairs.model
@@ -148,8 +141,8 @@ def prepare_copy(average: Average, pairs: Pairs, model: Any) -> Action:
     receiver.current()
     refuse_inside("copy_to()", map(other.tensor, receiver.built.shadows))
 
-    def write() -> None:
+    def write(alive: Average = temporary) -> None:  # the receiver holds it only weakly
         receiver.write()
-        set_masters(temporary, other)
+        receiver.write_masters()
 
     return write

@@ -1,5 +1,6 @@
 """Writes the average into a model: a teacher at every update, or any model when asked."""
 
+import sys
 import weakref
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from .._core.average import Average, name_label
 from .._core.memory import address, holds, is_borrowed
 from .._model.pairing import listed, pair_by_name
 from .._model.tensors import ModelLink, ModelTensors
+from .._torch import zero
 from .copier import Copier
 
 
@@ -73,6 +75,7 @@ class Receiver(Link[_Built]):
     ) -> None:
         super().__init__(partial(_pair, weakref.proxy(average), model, where, live, spare_live))
         self.model: ModelLink = model
+        self._unlinked: weakref.WeakSet[Any] | None = None
         average.links.add(self)
 
     def write(self, rate: Rate = COPY) -> None:
@@ -83,6 +86,21 @@ class Receiver(Link[_Built]):
             if not holds(tensor := built.model.tensor(place), shadow := built.shadows[place]):
                 Table([(tensor,)], (shadow,), copying=True).launch(rate)
         built.model.forget_derived()
+
+    def write_masters(self, rate: Rate = COPY, repeats: bool = False) -> None:
+        """Makes a write outlast DeepSpeed's next step. If it `repeats`, one search serves all."""
+        model, shadows = self.built.model, self.built.shadows
+        if "deepspeed" not in sys.modules:
+            return
+        for place, partition in model.partitions.items():
+            if place in shadows:
+                partition.set_master(shadows[place])
+        tensors, values = list(map(model.tensor, shadows)), list(shadows.values())
+        if self._unlinked is None or not repeats:
+            self._unlinked = weakref.WeakSet(zero.unlinked_optimizers(tensors))
+        for i, start, master in zero.masters_of(tensors, self._unlinked):
+            source = values[i].flatten()[start : start + master.numel()].view(master.shape)
+            Table([(master,)], (source,), copying=True).launch(rate)
 
 
 def _is_plain(tensor: Tensor) -> bool:
