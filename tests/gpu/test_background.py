@@ -188,9 +188,9 @@ def test_the_training_stream_waits_although_another_has_read_the_average(place):
 
     other = torch.cuda.Stream()
     with torch.cuda.stream(torch.cuda.Stream()):
-        runs = [run.train(2).train(1, look) for run in both(place)]
+        runs = both(place)
         for run in runs:
-            run.optimizer.step()
+            run.train(2).train(1, look).optimizer.step()
         assert_same(*map(shadows, runs))
 
 
@@ -198,7 +198,7 @@ def test_the_training_stream_waits_although_another_has_read_the_average(place):
 def test_a_graph_may_replay_straight_after_an_eager_step(place):
     runs = both(place)
     for run in runs:
-        run.train(3)
+        run.train(3).ema.averaged_state_dict()
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             run.optimizer.step()
         for _ in range(3):

@@ -147,12 +147,14 @@ class Clock:
 
     def set(self, count: int, skipped: float | None = None) -> None:
         """Without `skipped`, the weight that waits for a pass goes on waiting."""
-        self.read()
+        if skipped is None:
+            self.read()
+            skipped = self.past[1]
         if self.on_device:
             self._words[0].fill_(count - self._base)  # in place: a graph may hold its address
         self.count, self.jumps, self._decays_left = count, self.jumps + 1, 0
         self.restarts += 1
-        self.past = None, self.past[1] if skipped is None else skipped
+        self.past = None, skipped
         self._known = count, self.past
         self._carry()
 
