@@ -188,10 +188,9 @@ def test_the_training_stream_waits_although_another_has_read_the_average(place):
 
     other = torch.cuda.Stream()
     with torch.cuda.stream(torch.cuda.Stream()):
-        runs = both(place)
-        for run in runs:
-            run.train(2).train(1, look).optimizer.step()
-        assert_same(*map(shadows, runs))
+        run, blocking = (run.train(2).train(1, look) for run in both(place))
+        assert run.job._waiting == {other, torch.cuda.current_stream()}
+        assert_same(shadows(run.train(1)), shadows(blocking.train(1)))
 
 
 @on_device

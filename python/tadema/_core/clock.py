@@ -86,7 +86,8 @@ class Clock:
         # The last update's own weight, if it is known, and the weight that waits for a pass.
         self.past: tuple[float | None, float] = None, 0.0
         self.coming: tuple[float | None, float] = self.past  # the same, after the coming one
-        self._known = 0, self.past  # the device's count when the host last knew it, and its `past`
+        # The device's count when the host last knew it, and the `past` that it had.
+        self._known: tuple[int, tuple[float | None, float]] = 0, self.past
         self._carried = 0, 0.0  # the last two words of the device's clock; see `_carry`
         self.set_timing(timing)
 
