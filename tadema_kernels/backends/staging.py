@@ -1,4 +1,4 @@
-"""Brings a GPU's tensors to shadows kept on the CPU, a bounded batch at a time."""
+"""Brings an accelerator's tensors to shadows kept on the CPU, a bounded batch at a time."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +21,7 @@ _on_read: ContextVar[Callable[[], None] | None] = ContextVar("on_read", default=
 
 
 def is_offloaded(shadow: Tensor, param: Tensor) -> bool:
-    return shadow.is_cpu and param.is_cuda
+    return shadow.is_cpu and not param.is_cpu
 
 
 @contextmanager
@@ -66,7 +66,7 @@ def _send(load: list[Piece], buffer: Tensor) -> tuple[list[Any], tuple[Tensors, 
     for source in sources:
         staged.append(buffer[used : used + source.nbytes].view(source.dtype).view(source.shape))
         # torch would apply a lazy view's sign on the host, before the values have arrived.
-        staged[-1].copy_(source.resolve_conj().resolve_neg(), non_blocking=True)
+        staged[-1].copy_(source.resolve_conj().resolve_neg(), non_blocking=source.is_cuda)
         used += _padded(source)
     # A blocking event lets the waiting thread sleep, where it would spin on a core.
     events = [

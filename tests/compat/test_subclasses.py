@@ -52,7 +52,8 @@ def test_a_counter_on_a_device_is_read_only_after_a_load(kind, schedule):
         swa_utils.get_tadema_multi_avg_fn,
     ],
 )
-def test_the_averaging_functions_leave_a_count_on_its_device(make):
+def test_the_averaging_functions_leave_a_count_on_its_device(make, monkeypatch):
+    monkeypatch.setattr(Remote, "is_cuda", True)  # other devices may lack float64
     live = torch.randn(100).bfloat16()
     ours, expected, reads = torch.zeros_like(live), torch.zeros_like(live), Remote.reads
     make()([ours], [live], torch.tensor(50).as_subclass(Remote))

@@ -15,7 +15,7 @@ for argument; do
 done
 [[ $output && " $* " == *" csrc/"* ]] || exec "$@"
 
-key=$({ echo "${flags[*]}"; find csrc -type f | sort | xargs sha256sum; } | sha256sum)
+key=$({ echo "${flags[*]} ${NVCC_CCBIN-}"; find csrc -type f | sort | xargs sha256sum; } | sha256sum)
 kept=$cache/${key%% *}
 exec 9>"$kept.lock"
 flock 9
