@@ -66,7 +66,9 @@ def _send(load: list[Piece], buffer: Tensor) -> tuple[list[Any], tuple[Tensors, 
     for source in sources:
         staged.append(buffer[used : used + source.nbytes].view(source.dtype).view(source.shape))
         # torch would apply a lazy view's sign on the host, before the values have arrived.
-        staged[-1].copy_(source.resolve_conj().resolve_neg(), non_blocking=source.is_cuda)
+        source = source.resolve_conj().resolve_neg()
+        # Only CUDA's copies have an event to wait for.
+        staged[-1].copy_(source if source.is_cuda else source.cpu(), non_blocking=source.is_cuda)
         used += _padded(source)
     # A blocking event lets the waiting thread sleep, where it would spin on a core.
     events = [
