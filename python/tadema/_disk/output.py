@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -81,8 +82,8 @@ def write_copy(output: Path, last: Checkpoint, blocks: Blocks) -> None:
             replace(block, path=copies[block.path]).write(mean, buffer)
             if block.record:
                 records.add((copies[block.path], block.record))
-        for path, record in sorted(records):
-            renew_checksum(path, record)
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            list(pool.map(lambda pair: renew_checksum(*pair), sorted(records)))
 
 
 def state_dict(last: Checkpoint, blocks: Blocks) -> dict[str, Any]:
