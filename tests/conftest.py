@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import signal
 import sys
 from dataclasses import dataclass
 
@@ -16,6 +17,9 @@ if not HAS_GPU:
 import tadema_kernels as tk  # noqa: E402
 from tadema._core.clock import Clock  # noqa: E402
 from tadema_kernels.backends import choice, grid, launchers  # noqa: E402
+
+# A shell starts its background jobs with Ctrl-C ignored, and some tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # A folder of binaries built with the sanitizers; see native/test_sanitizers.py.
 SANITIZED = os.environ.get("TADEMA_TEST_SANITIZED")
