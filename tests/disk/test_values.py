@@ -1,5 +1,7 @@
 """What is averaged, in what order and with what shares."""
 
+from functools import partial
+
 import pytest
 import torch
 from saved import assert_mean, average, saved, states
@@ -16,7 +18,11 @@ safetensors = pytest.importorskip("safetensors.torch")
 FORMATS = {
     "a-{}.pt": (torch.save, torch.load),
     "a-{}.safetensors": (safetensors.save_file, safetensors.load_file),
-    "a-{}.pth": (lambda *a: torch.save(*a, _use_new_zipfile_serialization=False), torch.load),
+    # From torch 2.16 on, `weights_only` refuses this older format.
+    "a-{}.pth": (
+        partial(torch.save, _use_new_zipfile_serialization=False),
+        partial(torch.load, weights_only=False),
+    ),
 }
 
 

@@ -28,10 +28,10 @@ def test_an_example_learns(example, library, tmp_path, monkeypatch, capsys):
 @pytest.mark.filterwarnings("ignore")
 def test_the_lora_example_resumes_and_saves_the_averaged_adapter(tmp_path, monkeypatch, capsys):
     pytest.importorskip("peft")
-    sizes = ["--steps=2", "--batch=1", "--validation=1"]
+    sizes = ["--steps=6", "--batch=1", "--validation=1"]
     monkeypatch.setattr("sys.argv", ["lora.py", f"--output={tmp_path}", *sizes])
     runpy.run_path(str(ROOT / "examples/lora.py"), run_name="__main__")
     output = capsys.readouterr().out
     losses = dict(re.findall(r"  (live|averaged|reloaded) ([\d.]+)", output))
-    assert "after 2 steps" in output
+    assert "after 6 steps" in output
     assert losses["reloaded"] == losses["averaged"] != losses["live"]

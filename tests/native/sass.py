@@ -82,7 +82,7 @@ class Kernel:
         flow = networkx.DiGraph()
         for one, following in pairwise(self.instructions):
             if one.name.startswith("BRA"):
-                flow.add_edge(one.address, int(one.operands.split()[-1], 16))
+                flow.add_edge(one.address, int(re.findall(r"0x\w+", one.operands)[-1], 16))
             ends = re.match("BRA|BRX|EXIT|RET", one.name) and not re.search(r"P\d", one.operands)
             if one.guarded or not ends:
                 flow.add_edge(one.address, following.address)

@@ -27,6 +27,26 @@ def _compiles_to_ptx(_semantic=None):
     return tl.constexpr(_semantic.builder.options.backend_name == "cuda")
 
 
+@tl.core.builtin
+def _adds_in_pairs(_semantic=None):
+    options = _semantic.builder.options
+    return tl.constexpr(options.backend_name == "cuda" and int(options.arch[2:]) >= 100)
+
+
+@triton.jit
+def add_unfused(a, b):
+    """From sm_100 on, fp32 is added in pairs, which Triton 3.6's ptxas fuses with a product."""
+    if INTERPRETED:
+        total = a + b
+    elif _adds_in_pairs():
+        total = tl.inline_asm_elementwise(
+            "add.rn.f32 $0, $1, $2;", "=f,f,f", [a, b], a.dtype, True, 1
+        )
+    else:
+        total = a + b
+    return total
+
+
 @triton.jit
 def opaque(x):
     """A 32-bit scalar whose origin NVIDIA's compiler cannot see.

@@ -14,6 +14,7 @@ from .element import (
     BYTE,
     DTYPES,
     FLOAT64,
+    add_unfused,
     array_dtype,
     dither_of,
     item_bytes,
@@ -154,7 +155,7 @@ def _average(pointers, operands, at, mask, RULE: tl.constexpr, S: tl.constexpr, 
     gap = p - s
     increment = factor * gap
     if S != FLOAT64:
-        increment += dither_of(s, dither)
+        increment = add_unfused(increment, dither_of(s, dither))
     moved = tl.where(factor < 0, p, s) + increment  # from the nearer end
     result = tl.where((gap < gap + gap) | (gap > gap + gap), moved, p)  # finite, and not 0
     if S >= BFLOAT16:
