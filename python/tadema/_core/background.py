@@ -25,7 +25,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from tadema_kernels import COPY, Link, Rate, Table, is_capturing, local, staging, tensors_in
 
 from .._model.tensors import ModelTensors
-from .._torch.modules import export_hooks_of, parameters_of
+from .._torch.modules import TemporaryHook, export_hooks_of, parameters_of
 from .._torch.steps import outside_compiler, running_wrapper
 from .._weights.interrupts import uninterrupted
 from .average import Pairs
@@ -78,17 +78,10 @@ def _tell_all(optimizer: Any) -> None:
         background.before_step(optimizer)
 
 
-def wait_for_readers(*arguments: Any) -> None:
-    """Call it before writing to any model. The arguments are those of a hook."""
+def wait_for_readers() -> None:
+    """Call it before writing to any model."""
     for background in list(_ALL):
         background.before_known_write()
-
-
-class _WaitingHook:
-    __call__ = staticmethod(wait_for_readers)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, ("", "format")  # in a copy of the model it does nothing, with no import
 
 
 class Job:
@@ -226,7 +219,7 @@ class Background:
                 hooks.pop(id(self), None)
             self._hooked = hooked
             for hooks in hooked:
-                hooks[id(self)] = _WaitingHook()
+                hooks[id(self)] = TemporaryHook(wait_for_readers)
 
     def start(self, parts: list[tuple[Twin, Rate]], is_attached: bool) -> bool:
         """Call `finish` first. Unless it returns True, call `hold_back` before training goes on."""

@@ -114,3 +114,16 @@ def while_unmerged(modules: list[nn.Module], action: Callable[[], None]) -> None
 def is_batch_norm(module: nn.Module) -> bool:
     """Whether it is a BatchNorm layer of any kind that keeps running statistics."""
     return isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is not None
+
+
+class TemporaryHook:
+    """A module's hook that calls `action`, and is left out of a copy or a pickle of the module."""
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    def __call__(self, *arguments: Any) -> None:
+        self._action()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, ("", "format")  # takes any arguments, does nothing, and needs no import

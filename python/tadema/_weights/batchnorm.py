@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tadema_kernels import tensors_in
-
 from .._core.average import Average
 from .._model.tensors import ModelTensors
 from .._torch.modules import is_batch_norm
@@ -38,9 +36,12 @@ def _layers(model: ModelTensors) -> dict[str, Any]:
 def measure(
     model: ModelTensors, tracked: Collection[str], batches: Iterable[Any], forward: Forward | None
 ) -> dict[str, Tensor]:
-    """The statistics by name, as the plain mean over the batches. Call it inside `applied()`."""
+    """The statistics by name, as the plain mean over the batches.
+
+    Call it inside `applied()`, which brings back the buffers that this overwrites.
+    """
     every = _layers(model)
-    layers = {p: m for p, m in every.items() if {p + k for k in _STATISTICS[:2]} <= set(tracked)}
+    layers = {p: m for p, m in every.items() if all(p + k in tracked for k in _STATISTICS[:2])}
     if every and not layers:
         raise ValueError(
             "the average has no BatchNorm statistics to refresh; build it with the model's "
@@ -50,11 +51,6 @@ def measure(
         return {}
     modes = {module: module.training for module in model.model.modules()}
     momenta = {layer: layer.momentum for layer in layers.values()}
-    # `applied()` brings back only what is tracked.
-    others = [
-        model.cells[i] for i in model.buffers if not any(n in tracked for n in model.names_of(i))
-    ]
-    kept = [(tensor, tensor.clone()) for tensor in tensors_in(others)]
     try:
         model.model.train()
         for layer in every.values():
@@ -77,8 +73,6 @@ def measure(
             module.training = mode
         for layer, momentum in momenta.items():
             layer.momentum = momentum
-        for cell, (tensor, values) in zip(others, kept, strict=True):
-            cell[0][cell[1]] = tensor if torch.equal(tensor, values) else tensor.copy_(values)
     return {name: value for name, value in found.items() if name in tracked}
 
 

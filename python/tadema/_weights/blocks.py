@@ -33,14 +33,8 @@ def refuse_inside(action: str, tensors: Iterable[Tensor], average: object = None
         raise _refusal(action)
 
 
-class _LoadHook:
-    def __call__(self, *arguments: Any) -> None:
-        raise _refusal("the model's load_state_dict()")
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A model that is copied or pickled inside the block gets a hook that takes any arguments,
-        # does nothing, and needs no import.
-        return getattr, ("", "format")
+def _refuse_load() -> None:
+    raise _refusal("the model's load_state_dict()")
 
 
 class Block:
@@ -82,7 +76,7 @@ class Block:
                     raise _refusal("another thread's applied() with another average")
             self._hooked = self._model.load_hooks
             for hooks in self._hooked:
-                hooks[id(self)] = _LoadHook()
+                hooks[id(self)] = modules.TemporaryHook(_refuse_load)
             self._step_hook = register_optimizer_step_pre_hook(self._refuse_step)
             modules.while_unmerged(self._model.merging, swap)
 
