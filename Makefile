@@ -12,11 +12,13 @@ test: $(VENV)/.installed-dev
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
 
 # All the GPU tests on one card, then those of streams and devices on two, in each schedule.
+# Launches are counted in processes of their own: after some other tests the profiler sees nothing.
 # One test takes 17 GB of the card, which costs nothing while it is untouched.
 SIMULATED := SIM_GB=24 PYTHON=$(BIN)/python tests/simulator/run.sh pytest -q -rfEs -n 2 --dist worksteal -m gpu
 STREAM_TESTS := tests/simulator tests/gpu tests/kernels/test_gpu.py tests/kernels/test_staging.py
 test-simulated: $(VENV)/.installed-dev
-	SIM_MODE=lazy SIM_DEVICES=1 $(SIMULATED) $(ARGS)
+	SIM_MODE=lazy SIM_DEVICES=1 $(SIMULATED) -k launch_count $(ARGS)
+	SIM_MODE=lazy SIM_DEVICES=1 $(SIMULATED) -k "not launch_count" $(ARGS)
 	SIM_MODE=lazy SIM_DEVICES=2 $(SIMULATED) $(STREAM_TESTS) -k "not launch_count" $(ARGS)
 	SIM_MODE=eager SIM_DEVICES=2 $(SIMULATED) $(STREAM_TESTS) -k "not launch_count" $(ARGS)
 

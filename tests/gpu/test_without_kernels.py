@@ -26,7 +26,7 @@ def no_gpu_kernels(monkeypatch):
     )
 
 
-def test_it_launches_no_more_than_averaged_model():
+def test_launch_count_is_no_more_than_averaged_models():
     model = small_cnn().cuda()
     ema = tadema.EMA(model, Constant(0.999))
     theirs = AveragedModel(model, "cuda", multi_avg_fn=get_ema_multi_avg_fn(0.999))
